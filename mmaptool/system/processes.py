@@ -136,9 +136,24 @@ def measure(pids: Iterable[int], since: TreeUsage | None = None) -> TreeUsage:
     for pid in pids:
         with suppress(OSError, KeyError, psutil.Error):
             processes.append(_measure_on_linux(pid, segments, earlier) if DETAILED else _measure_elsewhere(pid))
+    if DETAILED and not since:
+        processes[:-1] = filter(None, map(_still_held, processes[:-1]))
     nameless = segments.size_nameless(since.nameless if since else None)
     usage = TreeUsage(tuple(processes), *segments.totals(nameless), nameless)
     return _with_floors(usage) if since and processes else usage
+
+
+def _still_held(process: ProcessUsage) -> ProcessUsage | None:
+    """One that has since ended, or run another program, left its share of pages to those measured after it."""
+    with suppress(OSError):
+        if "VmSize" in (status := procfs.sizes(procfs.read(process.pid, "status"))):
+            let_go = max(process.resident.private - _anonymous(status), 0)
+            return replace(process, private=max(process.private - let_go, 0))
+    return None
+
+
+def _anonymous(status: dict[str, int]) -> int:
+    return status.get("RssAnon", 0) + status.get("VmSwap", 0)
 
 
 def _with_floors(usage: TreeUsage) -> TreeUsage:
@@ -156,7 +171,7 @@ def _with_floors(usage: TreeUsage) -> TreeUsage:
 def _measure_on_linux(pid: int, segments: SharedMemoryTally, earlier: dict[int, ProcessUsage] | None) -> ProcessUsage:
     status_text = procfs.read(pid, "status")
     status, maps, links = procfs.sizes(status_text), procfs.read(pid, "maps"), procfs.descriptors(pid)
-    anonymous = status.get("RssAnon", 0) + status.get("VmSwap", 0)
+    anonymous = _anonymous(status)
     resident = Resident(anonymous, status.get("RssShmem", 0), status.get("RssFile", 0))
     if earlier is None:
         shares = _shares(pid)

@@ -108,3 +108,27 @@ else:
             usage, exact = tree.measure(since=usage), tree.measure()
             assert blocks * BLOCK < usage.private == pytest.approx(exact.private, abs=4 * MiB)
             usage = exact if blocks == 2 else usage
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "leaving", ["pass", "os.execvp('sh', ['sh', '-c', 'printf +; read line'])"], ids=["exit", "exec"]
+)
+def test_pages_of_a_process_that_leaves_in_the_middle_of_a_sample_count_once(leaving):
+    program = f"""
+import os
+held = b"x" * {BLOCK}
+if os.fork():
+    os.wait(), os.write(1, b"+"), os.read(0, 1)
+else:
+    os.write(1, b"+"), os.read(0, 1)
+    {leaving}
+"""
+
+    def worker_then_parent(parent):
+        yield from set(ProcessTree(parent.pid).pids()) - {parent.pid}
+        os.write(parent.stdin.fileno(), b"+"), parent.stdout.read(1)
+        yield parent.pid
+
+    with running(program) as parent:
+        assert BLOCK < measure(worker_then_parent(parent)).private < 1.25 * BLOCK
