@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Generator, Sequence
+import threading
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -45,7 +48,9 @@ class Cluster(Workers):
             for (refusal, outcome), (_, size) in zip(replies, work, strict=True):
                 if refusal:
                     raise MmaptoolError(refusal, outcome or _SHARED_HINT)
-                result, error = pickle.loads(outcome)
+                result, error, messages = pickle.loads(outcome)
+                for message in messages:
+                    warnings.warn(message, stacklevel=1)
                 if error:
                     raise error
                 show(size)
@@ -90,13 +95,43 @@ def _make_gate(version: str, shared: Sequence[str]) -> Callable[[bytes], tuple[s
     return gate
 
 
+class _WarningRecorder:
+    """A process has one hook for warnings, so the pieces that a worker runs at once share one recording."""
+
+    def __init__(self) -> None:
+        self._lock, self._recording, self._pieces = threading.Lock(), ExitStack(), 0
+        self._caught: list[warnings.WarningMessage] = []
+
+    @contextmanager
+    def collect(self, messages: list[str]) -> Iterator[None]:
+        with self._lock:
+            if not self._pieces:
+                self._caught = self._recording.enter_context(warnings.catch_warnings(record=True))
+                warnings.simplefilter("default", UserWarning)
+            self._pieces += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._pieces -= 1
+                if not self._pieces:
+                    self._recording.close()
+                while self._caught:
+                    messages.append(str(self._caught.pop(0).message))
+
+
+_recorder = _WarningRecorder()
+
+
 def _run_alone(piece: Work[Any]) -> bytes:
     """One thread to a piece: Dask fills a worker's cores. Errors come back as values, which Dask does not log."""
-    pool = TaskPool(1)
-    try:
-        with fs.remembering():
-            return pickle.dumps((piece(pool), None))
-    except MmaptoolError as error:
-        return pickle.dumps((None, error))
-    finally:
-        pool.stop()
+    pool, result, failure = TaskPool(1), None, None
+    messages: list[str] = []
+    with _recorder.collect(messages), fs.remembering():
+        try:
+            result = piece(pool)
+        except MmaptoolError as error:
+            failure = error
+        finally:
+            pool.stop()
+    return pickle.dumps((result, failure, messages))

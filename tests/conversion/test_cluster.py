@@ -77,6 +77,11 @@ def test_a_cluster_gives_the_same_files_though_a_worker_is_killed(tmp_path, clus
         mmaptool.convert(source, f"here/{name}", **options)
     assert snapshot("there") == snapshot("here")
 
+    (tmp_path / "late.txt").write_bytes(b"plain\n" * 100_000 + "café\n".encode("cp1252"))
+    for name in ("late", "again"):  # only a worker reads so far
+        with pytest.warns(UserWarning, match="read as cp1252"):
+            mmaptool.convert("late.txt", name, scheduler=cluster.address)
+
     with pytest.raises(mmaptool.MmaptoolError, match=r"0\.npy, row 64, .* outside the range"):
         mmaptool.convert("0.npy", "narrow", dtype="uint8", scheduler=cluster.address)
     cluster.client.run(exec, "import mmaptool; mmaptool.__version__ = '0.0.1'")
