@@ -44,11 +44,14 @@ def encoding_of(head: bytes, given: str | None = None) -> str:
 def from_cp1252(data: bytes, where: str) -> bytes | None:
     """Bytes that are not UTF-8, recoded, if they read well as Western text.
 
-    Damaged UTF-8 has some sound letters left, and a short word of another script can pass for a run of accents.
+    Damaged UTF-8 has some sound letters left. Another script comes in long runs, or in words with no ASCII letter.
+    Only then is the library asked, since it takes a few words as full of accents as "créée" for noise.
     """
     if not data.decode(errors="ignore").isascii() or re.search(rb"[\x80-\xff]{4}", data):
         return None
-    if not _likeliest(b" ".join(_FOREIGN_WORD.findall(data))[:_JUDGED_BYTES] or b"none", ["cp1252"]):
+    words = b" ".join(_FOREIGN_WORD.findall(data))[:_JUDGED_BYTES].split()
+    latin = sum(min(word) < 0x80 or word.decode("latin-1") in "×÷" for word in words)
+    if 2 * latin < len(words) and not _likeliest(b" ".join(words), ["cp1252"]):
         return None
     try:
         text = data.decode("cp1252")

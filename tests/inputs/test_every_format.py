@@ -73,3 +73,11 @@ def test_cyrillic_is_refused_and_not_garbled(converted, tmp_path, suffix):
     with pytest.raises(mmaptool.MmaptoolError, match="--encoding"):
         converted(path)
     assert "нет" in "".join(converted(path, encoding="cp1251")["text" if suffix == ".txt" else "ok"][:])
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".txt"])
+@pytest.mark.parametrize("words", ["créée à", "hyvää päivää", "hétérogénéité", "3 × 4", "þú og Þór"])
+def test_a_few_words_full_of_accents_are_cp1252(converted, tmp_path, suffix, words):
+    (path := tmp_path / f"a{suffix}").write_bytes(f"id,text\n1,{words}\n".encode("cp1252"))
+    with pytest.warns(UserWarning, match="cp1252"):
+        assert words in "".join(converted(path)["text"][:])
