@@ -10,6 +10,7 @@ import builtins
 import errno
 import glob as patterns
 import io
+import itertools
 import mmap
 import os
 import stat as modes
@@ -274,7 +275,7 @@ def write(path: PathName, content: bytes, *, durably: bool = True) -> None:
 
 def publish(files: Iterable[tuple[Path, str]], folder: PathName) -> None:
     """Move synced scratch files into a folder, under the given names, which are durable when this returns."""
-    os.makedirs(folder, exist_ok=True)
+    make_folder(folder)
     for source, target in files:
         source.replace(join(folder, target))
     sync_folder(folder)
@@ -319,9 +320,14 @@ def promote(source: str, url: str, *, keep: bool = False) -> None:
 
 
 def make_folder(path: PathName) -> None:
-    """A bucket needs none."""
-    if not is_url(path):
-        Path(path).mkdir(exist_ok=True)
+    """With its parents, and durably, or a power cut could take all that was synced in it. A bucket needs none."""
+    if is_url(path):
+        return
+    folder = Path(path).absolute()
+    new = list(itertools.takewhile(lambda each: not each.exists(), [folder, *folder.parents]))
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in new:
+        sync_folder(each.parent)
 
 
 def remove(path: PathName) -> None:
