@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -15,6 +16,14 @@ from tests.conversion.small_pieces import shrink
 from tests.support import private_tmpfs
 
 distributed = pytest.importorskip("distributed")
+
+WARNS_ON_A_WORKER = """
+import os, warnings
+def step(batch):
+    if os.getpid() != {client}:
+        warnings.warn("seen only by a worker")
+    return batch
+"""
 
 
 class Cluster(ExitStack):
@@ -77,10 +86,10 @@ def test_a_cluster_gives_the_same_files_though_a_worker_is_killed(tmp_path, clus
         mmaptool.convert(source, f"here/{name}", **options)
     assert snapshot("there") == snapshot("here")
 
-    (tmp_path / "late.txt").write_bytes(b"plain\n" * 100_000 + "café\n".encode("cp1252"))
-    for name in ("late", "again"):  # only a worker reads so far
-        with pytest.warns(UserWarning, match="read as cp1252"):
-            mmaptool.convert("late.txt", name, scheduler=cluster.address)
+    (tmp_path / "on_a_worker.py").write_text(WARNS_ON_A_WORKER.format(client=os.getpid()))
+    for name in ("warned", "again"):
+        with pytest.warns(UserWarning, match="seen only by a worker"):
+            mmaptool.convert("0.npy", name, map=f"{tmp_path / 'on_a_worker.py'}:step", scheduler=cluster.address)
 
     with pytest.raises(mmaptool.MmaptoolError, match=r"0\.npy, row 64, .* outside the range"):
         mmaptool.convert("0.npy", "narrow", dtype="uint8", scheduler=cluster.address)
