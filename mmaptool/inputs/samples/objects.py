@@ -23,12 +23,15 @@ _HINT = "a sample is an array, tensor, number, list of numbers, str or bytes, or
 
 
 def iterate_samples(samples: object, where: str) -> Iterator[object]:
-    """Refuses what can be iterated, but would give keys or characters in place of samples."""
+    """Refuses what can be iterated, but would give keys, characters or columns in place of samples."""
     if isinstance(samples, Mapping | str | bytes):
         hint = (
             "give a list or generator of them; a dict of columns is `(dict(zip(d, row)) for row in zip(*d.values()))`"
         )
         raise InputError(f"{where}: expected an iterable of samples, found one {type(samples).__name__}", hint)
+    if type(samples).__name__.endswith("DataFrame") or hasattr(samples, "itercolumns"):  # pandas, polars or Arrow
+        cause = f"{where}: expected an iterable of samples, found a {type(samples).__name__}, which gives its columns"
+        raise InputError(cause, 'give its rows as dicts, as with to_dict("records"), or convert it from Parquet')
     if not isinstance(samples, Iterable) and not hasattr(samples, "__getitem__"):
         raise InputError(f"{where}: expected an iterable of samples, found {type(samples).__name__}", _HINT)
     if not isinstance(samples, Iterable) and hasattr(samples, "__len__"):

@@ -6,6 +6,8 @@ import textwrap
 import uuid
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -130,6 +132,8 @@ def test_field_drops_what_could_not_be_stored(written):
         ([np.ma.masked_equal([1, 2], 2)], "mask"),
         (["\ud800"], "sample 0"),
         ({"x": np.ones(3)}, "found one dict"),
+        (pd.DataFrame({"a": [1, 2], "b": [3, 4]}), "DataFrame, which gives its columns"),
+        (pa.table({"a": [1, 2], "b": [3, 4]}), "Table, which gives its columns"),
         ([], "no samples"),
     ],
 )
