@@ -7,6 +7,7 @@ import re
 from mmaptool.errors import DamagedError, UnrecognisedError
 
 _LFS_POINTER = re.compile(rb"(?:\xef\xbb\xbf)?version https://git-lfs\.github\.com/spec/v1\r?\n")
+_WEB_PAGE = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html)[\s>]", re.IGNORECASE)
 _WITH_READER = "in a function of your own, and name that with --reader"
 _FOREIGN = (
     (
@@ -44,6 +45,16 @@ def refuse_lfs_pointer(head: bytes, where: str) -> None:
             f"{where} is a Git LFS pointer, and not the file that it stands for",
             "run `git lfs pull` in a clone of its repository",
             path=where,
+        )
+
+
+def refuse_web_page(head: bytes, path: str) -> None:
+    """What a server gives for a folder, a login or a file's preview, which would pass for text or a table."""
+    if _WEB_PAGE.match(head):
+        raise DamagedError(
+            f"{path} is a web page, and not a file of data",
+            "fetch each file by its own address, such as its raw link; to keep the page, give --from text",
+            path=path,
         )
 
 

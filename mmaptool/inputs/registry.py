@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from mmaptool.errors import UnrecognisedError, UsageError
 from mmaptool.inputs.compression import Stream, inner_suffix
-from mmaptool.inputs.foreign import refuse_foreign
+from mmaptool.inputs.foreign import refuse_foreign, refuse_web_page
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Format, Probe
-from mmaptool.store import fs
+from mmaptool.store import fs, urls
 from mmaptool.store.manifest import is_dataset
 
 IMAGE_SUFFIXES = (
@@ -128,6 +128,9 @@ def detect(path: str, options: ReadOptions) -> Format:
         return format_named("raw")
     if not found or found.name == "zip":
         refuse_foreign(probe.head, path)
+    is_named_as_table = any(probe.suffix in _FORMATS[name].suffixes for name in ("csv", "json"))
+    if is_named_as_table or (path.startswith(urls.WEB) and probe.suffix not in _DOCUMENT_SUFFIXES):
+        refuse_web_page(probe.head, path)
     if not found and options.tokenizer and probe.suffix in format_named("text").suffixes:
         return format_named("text")  # prose can look like a table
     found = found or _by_content(probe, _TEXT_FORMATS)

@@ -261,3 +261,15 @@ def test_gcs_is_read_and_written(gcs):
         assert {name: content for name, content in held.items() if ".state" not in name} == snapshot("here")
         gcs.files["in/0.npy"] = Path(saved("in/0.npy", numbered(100) - 1)).read_bytes()
     assert "gs://absent does not exist" in cli("inspect", "gs://absent/x", code=2).stderr
+
+
+def test_a_web_page_is_not_taken_for_the_data_that_it_lists_or_shows(site):
+    page = b"\n<!DOCTYPE html>\n<html>\n<a href='a.csv'>a.csv</a>\n</html>\n"
+    site.files |= {"folder": page, "page.html": page}
+    Path("saved.csv").write_bytes(page)
+    for path in (f"{site.url}/folder/", "saved.csv"):
+        with pytest.raises(mmaptool.MmaptoolError, match="is a web page"):
+            mmaptool.convert(path, "out")
+    for path, options in [(f"{site.url}/page.html", {}), (f"{site.url}/folder", {"from_format": "text"})]:
+        mmaptool.convert(path, "out", force=True, **options)
+        assert mmaptool.open("out")["text"][0] == page.decode()
