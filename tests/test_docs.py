@@ -15,6 +15,7 @@ import pytest
 import mmaptool
 import mmaptool.torch
 from mmaptool.cli.app import COMMANDS
+from tests.conversion.helpers import keywords_of
 from tests.support import ROOT, cli, run
 
 README = ROOT / "README.md"
@@ -73,7 +74,8 @@ def test_the_readme_lists_every_page():
 
 def keywords(function):
     found = inspect.signature(function).parameters.values()
-    return {each.name for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)} - {"self"}
+    named = {each.name for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)} - {"self"}
+    return named | keywords_of(function) if function in (mmaptool.convert, mmaptool.write) else named
 
 
 def names_within(public):

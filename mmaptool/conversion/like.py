@@ -24,7 +24,7 @@ from mmaptool.schema.widening import merge_fields
 from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_bytes
 from mmaptool.store.columns import count_rows
-from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in, read_manifest
+from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in, is_dataset, read_manifest
 
 # What says how values become fields. How a file is written, such as its delimiter, is that file's own affair.
 _INHERITED = ("fill", "na", "date_format", "image_size", "chat")
@@ -40,6 +40,8 @@ def take_after(
         if reading.unknown and not append:
             raise UsageError("--unknown has no effect without --like or --append", "add --like DATASET")
         return reading
+    if not (manifest or is_dataset(path) or datasets_in(path)):
+        raise UsageError(f"--like {path} is not a dataset", "name the output of an earlier conversion")
     is_appended, manifest = bool(manifest), manifest or _first_manifest(path)
     history = [conversion["options"] for conversion in manifest.conversions] or [{}]
     first = {name: _as_given(value) for name, value in history[0].items()}
@@ -153,4 +155,4 @@ class Conformed(Step):
                     "give all such values one more code with --unknown last, or each its own with --unknown add",
                 )
             tally[UNKNOWN + spec.name] += int(is_new.sum())
-        return replace(conform(batch, self.inner.fields, self.fields), tally=tally)
+        return replace(conform(batch, self.inner.fields, self.fields, self._model), tally=tally)

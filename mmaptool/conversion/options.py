@@ -271,7 +271,7 @@ def _take(kind: type[Group], parsed: Mapping[str, Any]) -> Group:
 def _parse(name: str, value: Any) -> Any:
     option = OPTIONS[name]
     if option.repeats and option.parse is not _parse_fill:
-        value = (value,) if isinstance(value, str) else tuple(value)
+        value = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     value = option.parse(value) if option.parse else value
     return value if option.least is None else _at_least(option.least, name, value)
 

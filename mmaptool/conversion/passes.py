@@ -32,6 +32,7 @@ from mmaptool.store.extents import StoredField
 from mmaptool.store.manifest import Manifest, Shard
 from mmaptool.store.schema import FieldSpec
 from mmaptool.store.writer import ShardLayout, no_header
+from mmaptool.units import parse_dtype
 
 # An estimate from a sample may be well off, so it refuses a conversion only when the disk is clearly too small.
 _ESTIMATE_TRUST = 0.75
@@ -42,7 +43,8 @@ class Passes:
     def __init__(self, source: Source, target: OutputTarget, workers: Workers, *, thorough: bool) -> None:
         self._source, self._target, self._workers, self._writing = source, target, workers, target.writing
         self._parts = source.settle(partial(workers.survey, source), thorough=thorough)
-        if source.options.dtype and not any(spec.is_numeric for spec in source.fields):
+        asked = source.options.dtype
+        if asked and not any(spec.is_numeric or spec.dtype == parse_dtype(asked) for spec in source.fields):
             warnings.warn("--dtype has no effect, since no field is plain numbers", stacklevel=1)
         is_ordered = not (self._writing.shuffle or source.options.split_by or self._writing.is_split_by_name)
         if self._writing.split and is_ordered and "labels" in source.recipe():

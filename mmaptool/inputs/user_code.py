@@ -20,7 +20,7 @@ _HINT = "name it as module:callable or file.py:callable"
 
 def load_callable(target: str) -> Callable[..., Any]:
     """Import `module:name` or `file.py:name`. An exception from the user's own code passes through."""
-    location, _, name = target.rpartition(":")
+    location, _, name = str(target).rpartition(":")  # from Python, a function itself may be given by mistake
     if not location or not name:
         raise UsageError(f"{target!r} names no callable", _HINT)
     folder, module_name = os.getcwd(), location

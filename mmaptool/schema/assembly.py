@@ -70,7 +70,7 @@ class Assembly:
             values = _empty_rows(len(values), spec) if found.blank else relabel(values, found.spec, known.spec)
         name, fill = known.spec.name, choice.fill_for(known.spec.name)
         if fill is None or found.spec.dtype.kind != "f" or can_be_missing(spec.dtype):
-            return conform_column(values, spec, self._rows.locate)
+            return conform_column(values, spec, self._rows.locate, self._rules.model)
         gaps = missing_in(_flat(values))
         integers = conform_column(_with_flat(values, np.where(gaps, 0, _flat(values))), spec, self._rows.locate)
         self._fill(name, _flat(integers), gaps.reshape(_flat(integers).shape), fill)

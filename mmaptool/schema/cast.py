@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import InputError
+from mmaptool.schema import Model
 from mmaptool.schema.rows import Batch, Locate
 from mmaptool.store.columns import Column, Ragged, count_rows, widen_bfloat16
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import bfloat16, format_dtype
 
 _NUMBER_KINDS = "biufc"
-OTHER_TYPE = "choose a type that holds it, with --dtype or --field COLUMNS:TYPE"
+_OTHER_TYPE = "choose a type that holds it, with --dtype or --field COLUMNS:TYPE"
 
 
 class LossError(ValueError):
@@ -127,13 +128,19 @@ def _refuse(values: NDArray[Any], lost: NDArray[np.bool_], reason: str) -> None:
         raise LossError(index, values.flat[index], reason)
 
 
-def conform(batch: Batch, fields: Sequence[FieldSpec], stored: Sequence[FieldSpec] | None = None) -> Batch:
+def hint_for_loss(model: Model | None) -> str:
+    return f"the type is that of {model.path}, so convert that again too, and {_OTHER_TYPE}" if model else _OTHER_TYPE
+
+
+def conform(
+    batch: Batch, fields: Sequence[FieldSpec], stored: Sequence[FieldSpec] | None = None, model: Model | None = None
+) -> Batch:
     """A batch of `fields`, exactly as they are stored, or as the fields `stored` of a dataset that it joins."""
     if not count_rows(batch.columns):
         return replace(batch, columns={})
     own = {spec.name: spec for spec in fields}
     columns = {
-        spec.name: conform_column(relabel(batch.columns[spec.name], own[spec.name], spec), spec, batch.locate)
+        spec.name: conform_column(relabel(batch.columns[spec.name], own[spec.name], spec), spec, batch.locate, model)
         for spec in stored or fields
     }
     if len({len(column) for column in columns.values()}) > 1:
@@ -157,7 +164,7 @@ def relabel(column: Column, spec: FieldSpec, target: FieldSpec) -> Column:
     return column
 
 
-def conform_column(column: Column, spec: FieldSpec, locate: Locate) -> Column:
+def conform_column(column: Column, spec: FieldSpec, locate: Locate, model: Model | None = None) -> Column:
     _check_shapes(column, spec, locate)
     try:
         if isinstance(column, Ragged):
@@ -173,7 +180,7 @@ def conform_column(column: Column, spec: FieldSpec, locate: Locate) -> Column:
         else:
             row, place = divmod(loss.index, column[:1].size)
         name = f"column {spec.columns[place]!r}" if spec.columns else f"field {spec.name!r}"
-        raise InputError(f"{locate(row)}, {name}: {loss}", OTHER_TYPE) from None
+        raise InputError(f"{locate(row)}, {name}: {loss}", hint_for_loss(model)) from None
 
 
 def _check_shapes(column: Column, spec: FieldSpec, locate: Locate) -> None:

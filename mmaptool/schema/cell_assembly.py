@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from mmaptool.errors import InputError
 from mmaptool.schema import decoding, spelling
 from mmaptool.schema.assembly import Assembly
-from mmaptool.schema.cast import OTHER_TYPE, LossError, cast, refuse_rounding
+from mmaptool.schema.cast import LossError, cast, hint_for_loss, refuse_rounding
 from mmaptool.schema.cells import (
     Cells,
     Mask,
@@ -141,9 +141,8 @@ class CellAssembly(Assembly):
                 return cast(matrix, dtype)
             except LossError as loss:
                 row, place = divmod(loss.index, len(checked))
-                raise self._unfit(
-                    checked[place], row, str(loss), _OWN_FIELD if checked is not names else OTHER_TYPE
-                ) from None
+                hint = hint_for_loss(self._rules.model) if checked is names else _OWN_FIELD
+                raise self._unfit(checked[place], row, str(loss), hint) from None
         _log.debug("a block of %r is packed column by column", choice.spec.name)
         columns = np.empty((len(names), self._rows.count), dtype)
         for place, (name, read) in enumerate(zip(names, choice.reads, strict=True)):
@@ -189,7 +188,7 @@ class CellAssembly(Assembly):
         if choice.spec.dtype == "datetime64[ns]":
             return f"nanoseconds span the years 1678 to 2262; give {retyping(name, 'datetime64[us]', self._rules)}"
         if choice.pick.type or self._rules.dtype:
-            return OTHER_TYPE
+            return hint_for_loss(self._rules.model)
         if choice.reads[0].kind in "iu":
             return "gaps made it float64; keep it whole with --fill VALUE, or keep it as text with --field COLUMN:text"
         return _OWN_FIELD

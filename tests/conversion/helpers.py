@@ -1,6 +1,7 @@
 """A reader written from docs/format.md with numpy alone, as an oracle, and inputs to convert."""
 
 import json
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -79,3 +80,8 @@ def assert_mixed_samples(fields, numbers):
         assert len(fields[name]) == len(numbers)
         for row, number in zip(fields[name], numbers, strict=True):
             assert np.array_equal(row, expected[number][name]), (name, number)
+
+
+def keywords_of(function):
+    (keywords,) = typing.get_args(typing.get_type_hints(function)["options"])
+    return set(typing.get_type_hints(keywords))

@@ -85,3 +85,9 @@ def test_bfloat16_rounds_as_torch_does(tmp_path, out):
 def test_a_dtype_with_nothing_to_cast_gets_a_warning(tmp_path, out):
     with pytest.warns(match="no field is plain numbers"):
         mmaptool.convert(saved(tmp_path / "a.npy", np.zeros(3, "f8,i8")), out, dtype="float32")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cast_to_bool_gets_none(tmp_path, out):
+    mmaptool.convert(saved(tmp_path / "a.npy", np.arange(2)), out, dtype="bool")
+    assert mmaptool.open(out)["data"].dtype == bool

@@ -1,16 +1,10 @@
 import re
-import typing
 
 import pytest
 
 import mmaptool
-from tests.conversion.helpers import numbered, saved
+from tests.conversion.helpers import keywords_of, numbered, saved
 from tests.support import cli
-
-
-def keywords_of(function):
-    (keywords,) = typing.get_args(typing.get_type_hints(function)["options"])
-    return set(typing.get_type_hints(keywords))
 
 
 def test_each_flag_is_a_typed_keyword_and_stands_under_a_topic():
@@ -39,3 +33,14 @@ def test_debug_shows_decisions(tmp_path, out):
     arguments = "convert", saved(tmp_path / "a.npy", numbered(1)), "-o", out, "--force", "--jobs", "1"
     assert re.search("^debug: .* on 1 jobs", cli(*arguments, "--debug").stderr, re.MULTILINE)
     assert not cli(*arguments).stderr
+
+
+def test_a_number_may_be_the_one_missing_value(tmp_path, out):
+    (tmp_path / "a.csv").write_text("n\n1\n-999\n")
+    mmaptool.convert(tmp_path / "a.csv", out, na=-999, fill=0)
+    assert mmaptool.open(out)["n"][:].tolist() == [1, 0]
+
+
+def test_a_function_is_to_be_given_by_its_name(tmp_path, out):
+    with pytest.raises(mmaptool.MmaptoolError, match="module:callable"):
+        mmaptool.convert(saved(tmp_path / "a.npy", numbered(1)), out, map=lambda batch: batch)

@@ -146,3 +146,21 @@ def test_a_dataset_of_the_first_release_is_a_model():
     convert("a.csv", "a/b,y,pet,x\n2024-01-31,2,emu,1\n", "new", like=model)
     assert rows("new") == {"at": [[1, 2]], "pet": [1], "a/b": [datetime.date(2024, 1, 31)]}
     assert json.loads(invoke("inspect", "new", "--json").stdout)["fields"]["at"]["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize("columns", ["n", "n,m"])
+def test_a_value_that_the_datasets_type_cannot_hold_says_what_cures_that(columns):
+    width = len(columns.split(","))
+    convert("a.csv", f"{columns}\n{','.join('1' * width)}\n", "out")
+    with pytest.raises(mmaptool.MmaptoolError, match=r"lose its fraction.*\n.*that of out, so convert that again"):
+        convert("b.csv", f"{columns}\n{','.join(['1.5'] * width)}\n", "out", append=True)
+    np.save("c.npy", np.full((1, width), 1.5).squeeze(1 if width == 1 else ()))
+    mmaptool.write("whole", np.load("c.npy").astype(int))
+    with pytest.raises(mmaptool.MmaptoolError, match="that of whole, so convert that again"):
+        mmaptool.convert("c.npy", "whole", append=True)
+
+
+@pytest.mark.parametrize("model", ["absent", "a.csv"])
+def test_a_model_that_is_no_dataset_is_called_so(model):
+    with pytest.raises(mmaptool.MmaptoolError, match=f"--like {model} is not a dataset"):
+        convert("a.csv", "n\n1\n", "out", like=model)
