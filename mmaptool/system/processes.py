@@ -137,19 +137,19 @@ def measure(pids: Iterable[int], since: TreeUsage | None = None) -> TreeUsage:
         with suppress(OSError, KeyError, psutil.Error):
             processes.append(_measure_on_linux(pid, segments, earlier) if DETAILED else _measure_elsewhere(pid))
     if DETAILED and not since:
-        processes[:-1] = filter(None, map(_still_held, processes[:-1]))
+        processes = list(map(_less_what_it_let_go, processes))
     nameless = segments.size_nameless(since.nameless if since else None)
     usage = TreeUsage(tuple(processes), *segments.totals(nameless), nameless)
     return _with_floors(usage) if since and processes else usage
 
 
-def _still_held(process: ProcessUsage) -> ProcessUsage | None:
-    """One that has since ended, or run another program, left its share of pages to those measured after it."""
+def _less_what_it_let_go(process: ProcessUsage) -> ProcessUsage:
+    """If it has since freed shared pages, or ended, the processes that were read after it were given its share too."""
+    remaining = 0
     with suppress(OSError):
-        if "VmSize" in (status := procfs.sizes(procfs.read(process.pid, "status"))):
-            let_go = max(process.resident.private - _anonymous(status), 0)
-            return replace(process, private=max(process.private - let_go, 0))
-    return None
+        remaining = _anonymous(procfs.sizes(procfs.read(process.pid, "status")))
+    let_go = min(process.resident.private - remaining, process.resident.private - process.private, process.private)
+    return replace(process, private=process.private - max(let_go, 0))
 
 
 def _anonymous(status: dict[str, int]) -> int:

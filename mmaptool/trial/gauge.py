@@ -72,7 +72,7 @@ class Meter:
         excess = max(tree.shm - _shm_used(), 0) if tree.shm else 0
         before, self._before = self._before, {part.pid: _status(part.pid) for part in tree.processes}
         now = self._before
-        private = {part.pid: part.private + part.page_tables - _let_go(part, now[part.pid]) for part in tree.processes}
+        private = {part.pid: part.private + part.page_tables for part in tree.processes}
         surges = {pid: surge for pid in before.keys() & now.keys() if (surge := _surge(before[pid], now[pid])) > 0}
         shared = tree.shared - excess
         usage = Usage(sum(private.values()) + shared, tree.shm - excess, commit, *map(max, zip(*each, strict=True)))
@@ -98,13 +98,6 @@ def _surge(before: dict[str, int], now: dict[str, int]) -> int:
         return 0
     backed = max(status["RssFile"] + status["RssShmem"] for status in (before, now))
     return now["VmHWM"] - backed - now["RssAnon"]
-
-
-def _let_go(process: processes.ProcessUsage, status: dict[str, int]) -> int:
-    """Its share of pages that it has freed since it was read. A process read after it was given that share too."""
-    remaining = status.get("RssAnon", 0) + status.get("VmSwap", 0)
-    shared = process.resident.private - process.private
-    return max(min(process.resident.private - remaining, shared, process.private), 0)
 
 
 def _shm_used() -> int:
