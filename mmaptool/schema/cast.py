@@ -79,7 +79,7 @@ def _cast_numbers(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         return values.astype(dtype)
     if dtype.kind in "biu":
         return _to_integers(values, dtype)
-    result = values.astype(dtype)
+    result = values.astype(dtype, order="C")  # as it is stored, which saves a copy of a table's columns
     if (infinite := np.isinf(result)).any():
         _refuse(values, infinite & ~np.isinf(values), f"is too large for {dtype}")
     if values.dtype.kind in "iu" and max(-int(values.min()), int(values.max())) > 2 ** (np.finfo(dtype).nmant + 1):
