@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -19,7 +20,21 @@ from mmaptool.cli.render import plain, print_error, print_json_failure, print_wa
 from mmaptool.errors import MmaptoolError, NoRoomError
 
 # Each is a module of this package with a function `command`, and optionally `SETTINGS` for `Typer.command`.
-COMMANDS = ("check", "convert", "inspect", "verify", "copy", "host", "plan", "dry-run", "explain", "watch", "shm")
+# Their summaries are here so that listing them loads none.
+COMMANDS = {
+    "check": "Say whether your own training script fits its machine.",
+    "convert": "Convert raw files to memory-mapped shards.",
+    "inspect": "Show what a dataset or any input file holds, from its headers.",
+    "verify": "Check a dataset's checksums, or a plain file's structure.",
+    "copy": "Copy a dataset between any two places, checking every byte.",
+    "host": "Show this machine's memory and limits, and which binds first.",
+    "plan": "Say whether data and its loader fit, by arithmetic alone.",
+    "dry-run": "Try a layout for real, in supervised processes.",
+    "explain": "Find the memory failure in a log, and say how to fix it.",
+    "watch": "Run a command; report its peak memory, leaks and why it died.",
+    "shm": "List shared-memory segments and who holds them, on Linux.",
+}
+_NO_COMMAND = (["--help"], ["-h"], ["--version"])
 _START_JOBS = ("check", "dry-run", "watch")  # their children must get the environment as the user set it
 _WITHOUT_NUMPY = ("host", "plan", "explain", "watch", "shm")
 _OBJECTS_OF_START_UP = 100_000  # searching them for garbage as they are imported takes a fifteenth of its time
@@ -61,7 +76,7 @@ class _HelpByTopic(TyperCommand):
                 formatter.write_dl([(name.ljust(width), meaning) for name, meaning in records])
 
 
-def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
+def build_app(commands: Iterable[str] = COMMANDS, *, only_listed: bool = False) -> typer.Typer:
     app = typer.Typer(
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -69,8 +84,12 @@ def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_root)
     for name in commands:
-        module = importlib.import_module(f"mmaptool.cli.{name.replace('-', '_')}")
-        app.command(name, cls=_HelpByTopic, **getattr(module, "SETTINGS", {}))(module.command)
+        register = partial(app.command, name, cls=_HelpByTopic, short_help=COMMANDS[name])
+        if only_listed:
+            register()(lambda: None)
+        else:
+            module = importlib.import_module(f"mmaptool.cli.{name.replace('-', '_')}")
+            register(**getattr(module, "SETTINGS", {}))(module.command)
     return app
 
 
@@ -81,8 +100,7 @@ def main() -> None:
     if set(_START_JOBS).isdisjoint(sys.argv[1:3]):
         # numpy would start a thread on each core, which spins for a while, and no command multiplies matrices.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if "convert" not in sys.argv[1:3]:  # whose memory bound is better served by frequent collections
-        gc.set_threshold(_OBJECTS_OF_START_UP)
+    gc.set_threshold(_OBJECTS_OF_START_UP)
     code = run(sys.argv[1:])
     if code == _INTERRUPTED:
         sys.stdout.flush()
@@ -93,6 +111,7 @@ def main() -> None:
 
 def run(arguments: list[str]) -> Any:
     """Run a command line, and give its exit code."""
+    only_listed = arguments in _NO_COMMAND  # without any, the shell may be asking for completions
     own, rest = _own_words(arguments or ["--help"])
     debug, arguments = "--debug" in own, [word for word in own if word != "--debug"] + rest
     if debug:
@@ -103,7 +122,7 @@ def run(arguments: list[str]) -> Any:
     try:
         if named and named[0] not in _WITHOUT_NUMPY:
             out_of_memory.require_room_for_numpy()
-        app = build_app(named or COMMANDS)
+        app = build_app(named or COMMANDS, only_listed=only_listed)
         return app(arguments, prog_name="mmaptool", windows_expand_args=False, standalone_mode=False) or 0
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mmaptool.cli.options import Json
-from mmaptool.cli.render import byte_progress, console, plain, print_json, print_table, print_warning, shell_words
+from mmaptool.cli.render import byte_progress, plain, print_fields, print_json, print_styled, print_warning, shell_words
 from mmaptool.conversion.options import OPTIONS, OUTPUT, TOPICS, flag
 from mmaptool.units import format_count, format_size
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _SKIPS_SHOWN = 5
 _FIELDS_SHOWN = 40
 _NAMES_SHOWN = 4
+_USUAL_GC_THRESHOLD = 700
 
 
 def _takes_every_option(function: Any) -> Any:
@@ -63,6 +65,9 @@ def command(
     """
     from mmaptool.conversion.api import convert_with_progress
 
+    # What was imported stays. From here on, the memory bound is better served by frequent collections.
+    gc.freeze()
+    gc.set_threshold(_USUAL_GC_THRESHOLD)
     # A --reader may print.
     with byte_progress("Looking at the input") as progress, redirect_stdout(sys.stderr if json else sys.stdout):
         result = convert_with_progress(inputs, output, options, progress)
@@ -91,23 +96,22 @@ def _print(result: Conversion, *, is_like: bool) -> None:
     }
     about = "" if result.exact else "about "
     size = f"{format_count(result.rows, 'row')}, {format_size(result.bytes)} in {format_count(result.shards, 'shard')}"
-    out = console()
-    out.print(f"{verbs[result.status]} {plain(result.output)}: {about}{size}", style="bold")
-    print_table([spec.name, str(spec), _labels(spec)] for spec in result.fields[:_FIELDS_SHOWN])
+    print_styled(f"{verbs[result.status]} {result.output}: {about}{size}", "bold")
+    print_fields((spec.name, str(spec), _labels(spec)) for spec in result.fields[:_FIELDS_SHOWN])
     if len(result.fields) > _FIELDS_SHOWN:
-        out.print(f"  and {len(result.fields) - _FIELDS_SHOWN:,} more fields; --json lists them all")
+        print(f"  and {len(result.fields) - _FIELDS_SHOWN:,} more fields; --json lists them all")
     if result.splits:
-        out.print("Splits: " + ", ".join(f"{name} {about}{rows:,}" for name, rows in result.splits.items()))
+        print("Splits: " + ", ".join(f"{name} {about}{rows:,}" for name, rows in result.splits.items()))
     for line in _account_lines(result.account) if result.account else ():
-        out.print(plain(line))
+        print(plain(line))
     has_codes = any(spec.categories for spec in result.fields)
     if has_codes and result.status == "converted" and not (result.splits or is_like):
-        out.print(f"For the same codes in other data, such as a validation set: {shell_words('--like', result.output)}")
+        print(f"For the same codes in other data, such as a validation set: {shell_words('--like', result.output)}")
     if disk := result.disk:
         verdict = "it fits" if disk.needed <= disk.free else "it may not fit" if disk.fits else "it does not fit"
-        out.print(f"Disk: needs {about}{format_size(disk.needed)} of {format_size(disk.free)} free; {verdict}")
+        print(f"Disk: needs {about}{format_size(disk.needed)} of {format_size(disk.free)} free; {verdict}")
     elif result.status == "converted" and not result.splits and not result.output.lower().endswith(".bin"):
-        out.print(f"Next: {shell_words('mmaptool', 'plan', result.output)} --workers 4 --batch-size 256", style="dim")
+        print_styled(f"Next: {shell_words('mmaptool', 'plan', result.output)} --workers 4 --batch-size 256", "dim")
 
 
 def _account_lines(account: Account) -> Iterator[str]:

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from mmaptool.cli.options import FromFormat, Json, Paths, RawDtype, RawOffset, RawShape, read_options
-from mmaptool.cli.render import can_print, console, plain, print_error, print_json, print_json_failure, print_table
+from mmaptool.cli.render import (
+    can_print,
+    console,
+    plain,
+    print_error,
+    print_fields,
+    print_json,
+    print_json_failure,
+    print_table,
+)
 from mmaptool.errors import DamagedError, InputError, UnrecognisedError
 from mmaptool.units import format_count, format_size
 
@@ -88,13 +97,9 @@ def _headline(summary: "Summary") -> str:
 
 
 def _print_fields(summary: "Summary") -> None:
-    """Without rich, whose import would take longer than all the rest."""
     lengths = summary.details.get("lengths", {})
     shown = summary.fields[:_FIELDS_SHOWN]
-    rows = [(plain(spec.name), plain(spec), _notes(spec, lengths)) for spec in shown]
-    name_width, type_width = (min(32, max((len(row[column]) for row in rows), default=0)) for column in (0, 1))
-    for name, kind, notes in rows:
-        print(f"  {name:{name_width}}  {kind:{type_width}}  {plain(notes)}".rstrip())
+    print_fields((spec.name, str(spec), _notes(spec, lengths)) for spec in shown)
     if len(summary.fields) > len(shown):
         print(f"  and {len(summary.fields) - len(shown):,} more, which --json lists")
 

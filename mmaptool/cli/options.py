@@ -1,11 +1,13 @@
 """Options that several commands take."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mmaptool.inputs.options import ReadOptions
 from mmaptool.units import parse_shape, parse_size
+
+if TYPE_CHECKING:
+    from mmaptool.inputs.options import ReadOptions
 
 Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Datasets, files, folders or globs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, with sizes in bytes.")]
@@ -15,7 +17,9 @@ RawShape = Annotated[str | None, typer.Option(metavar="D,D", help="Headerless in
 RawOffset = Annotated[str | None, typer.Option(metavar="N", help="Headerless input: bytes to skip at its start.")]
 
 
-def read_options(from_format: str | None, dtype: str | None, shape: str | None, offset: str | None) -> ReadOptions:
+def read_options(from_format: str | None, dtype: str | None, shape: str | None, offset: str | None) -> "ReadOptions":
+    from mmaptool.inputs.options import ReadOptions
+
     row_shape = None if shape is None else parse_shape(shape)
     return ReadOptions(
         from_format=from_format, raw_dtype=dtype, raw_shape=row_shape, raw_offset=parse_size(offset or 0)

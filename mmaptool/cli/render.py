@@ -5,19 +5,22 @@ from __future__ import annotations
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
-
-from mmaptool.findings import Fix, Verdict
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
-VERDICT_STYLES = {Verdict.FITS: "green", Verdict.TIGHT: "yellow", Verdict.UNKNOWN: "yellow", Verdict.FAILS: "red"}
+    from mmaptool.findings import Fix
+
+VERDICT_STYLES = {"fits": "green", "tight": "yellow", "unknown": "yellow", "fails": "red"}
+_WIDEST_COLUMN = 32  # a longer name or type moves only its own row
 _warnings: dict[str, None] = {}  # each once, in order
 
 
@@ -78,6 +81,27 @@ def byte_progress(first_activity: str) -> Iterator[Callable[[str, int], Callable
             return lambda size: display.advance(task, size)
 
         yield begin
+
+
+def print_styled(label: str, style: str, rest: str = "") -> None:
+    """One line. Only a terminal shows the style, and so is worth the time that rich takes to import."""
+    if not sys.stdout.isatty():
+        print(plain(label + rest))
+        return
+    from rich.text import Text
+
+    console().print(Text.assemble((plain(label), style), plain(rest)))
+
+
+def print_fields(fields: Iterable[tuple[str, str, str]]) -> None:
+    """Each one's name, type and notes, likewise without rich."""
+    rows = [list(map(plain, row)) for row in fields]
+    widths = [min(_WIDEST_COLUMN, max((len(row[column]) for row in rows), default=0)) for column in (0, 1)]
+    for name, kind, notes in rows:
+        start = f"  {name:{widths[0]}}  {kind:{widths[1]}}  "
+        room = max(_WIDEST_COLUMN, shutil.get_terminal_size().columns - len(start))
+        lines = textwrap.wrap(notes, room, break_on_hyphens=False)
+        print((start + f"\n{' ' * len(start)}".join(lines)).rstrip())
 
 
 def print_table(

@@ -1,13 +1,12 @@
 """mmaptool verify"""
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mmaptool.cli.options import FromFormat, Json, Paths, RawDtype, RawOffset, RawShape, read_options
-from mmaptool.cli.render import byte_progress, console, plain, print_json, take_warnings
+from mmaptool.cli.render import byte_progress, plain, print_json, print_styled, take_warnings
 from mmaptool.units import format_count, format_size
 
 if TYPE_CHECKING:
@@ -73,9 +72,4 @@ def _print_all(problems: Sequence["Problem"], label: str, colour: str) -> None:
 
 
 def _line(label: str, colour: str, text: str) -> None:
-    if not sys.stdout.isatty():  # importing rich takes as long as checking half a gigabyte
-        print(f"{label}: {plain(text)}")
-        return
-    from rich.text import Text
-
-    console().print(Text.assemble((f"{label}: ", f"bold {colour}"), plain(text)))
+    print_styled(f"{label}: ", f"bold {colour}", text)

@@ -32,8 +32,7 @@ _CHECKPOINT_SECONDS = 20
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Unit:
+class Unit(NamedTuple):
     """A slice of the input that becomes its own shards: these parts, less `skip` rows, up to `rows`."""
 
     name: str

@@ -45,8 +45,7 @@ class Probe(NamedTuple):
     suffix: str  # in lower case, without that of any compression: ".csv" for a.CSV.gz
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     """A row of the registry. Its module is loaded only once a file has its `magic`."""
 
     name: str

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mmaptool.errors import UsageError
 from mmaptool.reading import Indices
-from mmaptool.reading.readers import FieldReader, scan
-from mmaptool.reading.storage import Storage
 from mmaptool.store.schema import FieldSpec
+
+if TYPE_CHECKING:
+    from mmaptool.reading.readers import FieldReader
+    from mmaptool.reading.storage import Storage
 
 _INT64 = np.dtype(np.int64)
 _SAMPLED_ROWS = 256
@@ -82,8 +83,7 @@ def spread_rows(rows: int, count: int) -> Indices:
     return np.arange(count, dtype=np.int64) * (rows - 1) // max(1, count - 1)
 
 
-@dataclass(frozen=True)
-class _Extremes:
+class _Extremes(NamedTuple):
     hull: list[int]  # the greatest length along each dimension
     shortest: int  # along the first
     sizes: Indices  # of the largest rows, in falling order
@@ -93,6 +93,8 @@ _known: weakref.WeakKeyDictionary[FieldReader, _Extremes] = weakref.WeakKeyDicti
 
 
 def _extremes(reader: FieldReader) -> _Extremes:
+    from mmaptool.reading.readers import scan  # `plan` seldom gets here, and starts sooner without it
+
     if reader not in _known:
         source = reader.distinct()
         hull, shortest, sizes = np.zeros(len(reader.spec.shape), np.int64), 2**63, np.zeros(0, np.int64)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +23,7 @@ EXACT_FLOATS = 2**53  # float64 holds every integer up to here
 MAX_DEPTH = 32  # of lists and records within one another; also the most dimensions that numpy 1 gives an array
 
 
-@dataclass(frozen=True)
-class Notation:
+class Notation(NamedTuple):
     """How numbers are written."""
 
     decimal: str = "."

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +18,7 @@ _TEMPLATE = b"0000-00-00T00:00:00"
 _PIVOT = 69  # POSIX: two digits from here on are years of the 1900s
 
 
-@dataclass(frozen=True)
-class Respelled:
+class Respelled(NamedTuple):
     text: pa.Array  # any cell that is no date is as it was
     orders: frozenset[str]  # that cells like 14/03/2024 need, and EITHER_FIRST if some could be two days
 

@@ -70,8 +70,7 @@ class Evidence:
 _NOTHING = Evidence()
 
 
-@dataclass(frozen=True)
-class Questions:
+class Questions(NamedTuple):
     """What there is to learn of the columns that are read."""
 
     settled: frozenset[str] = frozenset()  # nothing, as the user has said what they are

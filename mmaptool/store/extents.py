@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,8 +40,7 @@ class Extent:
         return self.offset + last + self.dtype.itemsize
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     """Consecutive rows of one field. A fixed field has `values` alone."""
 
     rows: int
@@ -55,8 +54,7 @@ class Segment:
         return sum(extent.nbytes for extent in (self.values, self.offsets, self.shapes) if extent)
 
 
-@dataclass(frozen=True)
-class StoredField:
+class StoredField(NamedTuple):
     spec: FieldSpec
     segments: tuple[Segment, ...]
 

@@ -15,16 +15,15 @@ _KNOWN = (*WEB, *BUCKETS, HUB, MOUNT)
 _ALIASES = {"s3a": "s3", "gcs": "gs"}
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(?:([^/?#]*)@)?(.*)", re.DOTALL)
 _COLLAPSED = re.compile(r"(s3a?|gc?s|hf|az|abfss?|https?):[/\\](?![/\\])", re.IGNORECASE)
-_QUERY_TAG = re.compile(r"query-[0-9a-f]{8}")
+_QUERY_TAG = r"query-[0-9a-f]{8}"
 # What differs between two signatures of one object, for S3, GCS, CloudFront and Azure.
-_SIGNING = re.compile(
-    r"(?:x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|(?:access_)?token"
-    r"|sig|s[eprstv]|s[ip]r?|sk(?:oid|tid|[estv]))=.*",
-    re.IGNORECASE,
+_SIGNING = (
+    r"(?i)(?:x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|(?:access_)?token"
+    r"|sig|s[eprstv]|s[ip]r?|sk(?:oid|tid|[estv]))=.*"
 )
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 _LEAST_SECRET = 8  # characters; a shorter one, such as "test", would blank out ordinary words
-_IN_TEXT = re.compile(r"(?<=://)(?!query-[0-9a-f]{8}@)[^/\s@]+@|(?<=\S)\?[^\s'\"]*=[^\s'\"]*")
+_IN_TEXT = r"(?<=://)(?!query-[0-9a-f]{8}@)[^/\s@]+@|(?<=\S)\?[^\s'\"]*=[^\s'\"]*"
 
 _secrets: dict[str, tuple[str, str]] = {}  # the user and password, and the query, by the name that stands for them
 
@@ -58,10 +57,10 @@ def parse(text: str) -> str | None:
 def _parse_web(scheme: str, login: str, rest: str) -> str:
     place, _, query = rest.partition("#")[0].partition("?")
     place = place.rstrip("/")
-    if _QUERY_TAG.fullmatch(login) and not query:
+    if re.fullmatch(_QUERY_TAG, login) and not query:
         return f"{scheme}{login}@{place}"
     # `get?id=1` and `get?id=2` are two files, but one that is signed anew is the same.
-    if choosing := "&".join(each for each in query.split("&") if not _SIGNING.fullmatch(each)):
+    if choosing := "&".join(each for each in query.split("&") if not re.fullmatch(_SIGNING, each)):
         import hashlib
 
         place = f"query-{hashlib.sha256(os.fsencode(choosing)).hexdigest()[:8]}@{place}"
@@ -86,4 +85,4 @@ def scrub(text: str) -> str:
     """A library's message, without the logins and queries of its URLs, or any key from the environment."""
     for secret in (os.environ.get(name, "") for name in _SECRET_VARIABLES):
         text = text.replace(secret, "...") if len(secret) >= _LEAST_SECRET else text
-    return _IN_TEXT.sub("", text)
+    return re.sub(_IN_TEXT, "", text)

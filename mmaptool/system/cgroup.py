@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mmaptool.system.saved import CAP
 
@@ -13,8 +13,7 @@ from mmaptool.system.saved import CAP
 _NO_LIMIT = 2**62
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     version: Literal[1, 2]
     path: str
     folder: Path

@@ -8,8 +8,8 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from mmaptool.units import KiB
 
@@ -24,8 +24,7 @@ _ANY, _SHARED = re.compile(_MAPPED_FILE % b"."), re.compile(_MAPPED_FILE % b"s")
 _SHARED_PSS = re.compile(_MAPPED_FILE % b"s" + rb"\n(?:.*\n)*?Pss: +(\d+)")
 
 
-@dataclass(frozen=True)
-class Mapping:
+class Mapping(NamedTuple):
     """`end` is the offset in the file at which the mapping ends."""
 
     file: FileId

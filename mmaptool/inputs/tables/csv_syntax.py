@@ -6,6 +6,7 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mmaptool.inputs.tables.text_file import last_line_end
 from mmaptool.schema.rows import MAX_COLUMNS
@@ -14,8 +15,7 @@ _QUOTED = rb'"[^"]*(?:""[^"]*)*"'
 _QUOTE = ord('"')
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     line: int  # from 0, in the text that was split
     cells: list[bytes]  # as written, with any quotes and padding; none if it is empty or has a problem
     problem: str | None = None
