@@ -1,7 +1,7 @@
 """Run every check, in a virtual environment of its own. Arguments go to pytest.
 
---trainers adds the slow tests: those that run Accelerate, Lightning and transformers, and download a small model, and
-the long ones of object stores.
+--all adds the tests marked `slow`, and those marked `trainers`, which run Accelerate, Lightning and transformers in a
+second environment and download a small model.
 """
 
 import shutil
@@ -12,7 +12,9 @@ from environment import ROOT, TORCH, prepare
 
 
 def main():
-    arguments = [each for each in sys.argv[1:] if each != "--trainers"]
+    runs_all = "--all" in sys.argv
+    arguments = [each for each in sys.argv[1:] if each != "--all"]
+    chosen = ["-m", "not trainers"] if runs_all else []
     programs = prepare("test", [TORCH], ["--editable", ".[dev]"])
     in_parallel = ["--numprocesses", "auto", "--maxprocesses", "8", "--dist", "worksteal"]
     checks = [
@@ -20,13 +22,13 @@ def main():
         [programs / "ruff", "format", "--check", "."],
         [programs / "mypy"],
         [programs / "lint-imports"],
-        [programs / "pytest", "--quiet", *in_parallel, *arguments],
+        [programs / "pytest", "--quiet", *in_parallel, *chosen, *arguments],
     ]
     if sys.platform != "win32" and shutil.which("c++"):  # an extension that fails to build is left out in silence
         checks.append([programs / "python", "-c", "import mmaptool.inputs.tables._scan"])
-    if "--trainers" in sys.argv:
+    if runs_all:
         programs = prepare("trainers", [TORCH], ["--editable", ".[dev-trainers]"])
-        checks.append([programs / "pytest", "--quiet", "-m", "trainers or slow", *arguments])
+        checks.append([programs / "pytest", "--quiet", "-m", "trainers", *arguments])  # most start several ranks
     failed = []
     for program, *words in checks:
         print("$", program.name, *words, flush=True)

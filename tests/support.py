@@ -80,3 +80,8 @@ def _unshare():
         except FileNotFoundError:
             break
     return None
+
+
+def slow(*values):
+    """A case of a parametrized test that the default run leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -16,7 +16,7 @@ import mmaptool
 import mmaptool.torch
 from mmaptool.cli.app import COMMANDS
 from tests.conversion.helpers import keywords_of
-from tests.support import ROOT, cli, run
+from tests.support import ROOT, cli, run, slow
 
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -32,6 +32,11 @@ def label(page):
     return page.relative_to(ROOT).as_posix()
 
 
+def is_slow(page):
+    """Each of these loads torch, some of them several times."""
+    return page.name == "dry-run.md" or (page.parent.name == "guides" and page.name != "tables.md")
+
+
 def shows(shown, printed):
     """Spacing and line breaks are free, since they depend on the terminal and on the widest cell of a column."""
     pieces = [re.escape(" ".join(piece.split())) for piece in shown.split("...")]
@@ -44,7 +49,9 @@ def is_for_another_host(shown):
 
 
 @pytest.mark.skipif(os.name == "nt" or not shutil.which("bash"), reason="the examples are for bash")
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(read(page))], ids=label)
+@pytest.mark.parametrize(
+    "page", [slow(page) if is_slow(page) else page for page in PAGES if BLOCK.search(read(page))], ids=label
+)
 def test_examples_run_and_print_what_is_shown(page, tmp_path):
     env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]), "COLUMNS": "80"}
     printed = ""

@@ -79,6 +79,7 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
 
 
 @linux_only
+@pytest.mark.slow
 def test_the_demo_shows_a_fit_and_a_failure_with_its_fix():
     pytest.importorskip("torch")
     script = "import demo, pathlib, sysconfig; demo.show(pathlib.Path(sysconfig.get_path('scripts')))"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mmaptool
-from tests.support import MMAPTOOL, linux_only
+from tests.support import MMAPTOOL, linux_only, slow
 
 BUDGET = 96 * 2**20
 ROWS = 10 * BUDGET // 4096
@@ -27,7 +27,7 @@ def peak_private_memory(command):
 
 
 @linux_only
-@pytest.mark.parametrize("options", ["--jobs 1", "--jobs 4", "--jobs 4 --shuffle"])
+@pytest.mark.parametrize("options", [slow("--jobs 1"), "--jobs 4", slow("--jobs 4 --shuffle")])
 def test_ten_times_the_budget_converts_within_it(tmp_path, out, options):
     sparse = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "int32", (ROWS, 1024))
     sparse[::1000, 0] = 1

@@ -13,7 +13,7 @@ import mmaptool
 from tests.conversion.helpers import mixed_samples, numbered, read_dataset, saved, snapshot
 from tests.conversion.mortal import Mortal
 from tests.conversion.small_pieces import shrink
-from tests.support import MMAPTOOL, cli, linux_only, private_tmpfs, run
+from tests.support import MMAPTOOL, cli, linux_only, private_tmpfs, run, slow
 
 KILLS = 14  # in each scenario, and as many again during the run that resumes
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -46,12 +46,12 @@ def seen_by_readers(folder):
 @pytest.mark.parametrize(
     ("source", "name", "options"),
     [
-        ("mixed", "out", {"shard_rows": 20}),
+        slow("mixed", "out", {"shard_rows": 20}),
         ("mixed", "out", {"shard_rows": 20, "force": True}),
-        ("mixed", "out", {"shard_rows": 20, "append": True}),
-        ("array", "out", {"shuffle": True, "split": "train=0.8,val=0.2"}),
-        ("a.csv", "out", {"shard_rows": 50, "skip_bad": True}),
-        ("huge-row", "out", {}),
+        slow("mixed", "out", {"shard_rows": 20, "append": True}),
+        slow("array", "out", {"shuffle": True, "split": "train=0.8,val=0.2"}),
+        slow("a.csv", "out", {"shard_rows": 50, "skip_bad": True}),
+        slow("huge-row", "out", {}),
         ("array", "out.npy", {"force": True}),
     ],
 )

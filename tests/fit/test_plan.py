@@ -155,6 +155,7 @@ WORKLOADS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(WORKLOADS)
 def test_every_problem_has_a_fix_and_every_fix_in_options_removes_it(keywords):
@@ -282,6 +283,7 @@ def test_planning_loads_neither_torch_nor_pyarrow():
     assert run([sys.executable, "-c", code]).stdout.strip() == "set()"
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(WORKLOADS)
 def test_the_most_workers_and_the_largest_batch_are_the_edge(keywords):

@@ -67,6 +67,7 @@ def test_every_flag_is_taken_as_it_was(release):
 
 
 @linux_only
+@pytest.mark.slow
 def test_no_json_key_is_gone(release, tmp_path):
     assert missing(recorded(release, "json_keys"), surface.json_keys(tmp_path)) == {}
 

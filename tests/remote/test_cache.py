@@ -10,7 +10,7 @@ import pytest
 
 import mmaptool
 from tests.conversion.helpers import assert_mixed_samples, mixed_samples, numbered, saved
-from tests.support import linux_only
+from tests.support import linux_only, slow
 
 ROWS = numbered(1200)
 SHARD_BYTES = 128 + 100 * ROWS[0].nbytes
@@ -59,7 +59,7 @@ def test_a_shard_is_fetched_on_first_use_and_once_for_all_processes(s3, data):
 
 
 @linux_only
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["fork", slow("spawn")])
 def test_loader_workers_read_through_a_cache_smaller_than_the_dataset(s3, data, method):
     loader = pytest.importorskip("mmaptool.torch").loader
     dataset = mmaptool.open(s3.upload(data, "data"), cache="cache", cache_size=10 * SHARD_BYTES)

@@ -17,7 +17,7 @@ import pytest
 import mmaptool
 from tests.conversion.helpers import numbered, read_dataset, saved, snapshot
 from tests.remote import stand_ins
-from tests.support import cli, invoke, invoke_json, run
+from tests.support import cli, invoke, invoke_json, run, slow
 
 SECRET = "a-secret-signature"
 TABLE = pa.table({"n": np.arange(3000), "word": [f"w{n % 7}" for n in range(3000)]})
@@ -72,9 +72,7 @@ FORMATS = {
 QUICK = ("a.npy", "a.parquet", "a.h5", "dataset")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FORMATS]
-)
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in FORMATS])
 def test_every_format_is_read_from_a_bucket(s3, name):
     Path("in").mkdir()
     FORMATS[name](Path("in", name))

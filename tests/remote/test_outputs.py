@@ -17,11 +17,7 @@ import pytest
 import mmaptool
 from tests.conversion.helpers import mixed_samples, numbered, saved, snapshot
 from tests.conversion.small_pieces import shrink
-from tests.support import MMAPTOOL, cli, invoke, invoke_json, linux_only, private_tmpfs
-
-
-def slow(value):
-    return pytest.param(value, marks=pytest.mark.slow)
+from tests.support import MMAPTOOL, cli, invoke, invoke_json, linux_only, private_tmpfs, slow
 
 
 def leftovers(s3):

@@ -104,6 +104,7 @@ def test_a_leak_is_carried_through_the_epochs_and_a_cache_to_its_end(tmp_path):
     assert finding(answer, "the script runs 500 epochs")["verdict"] == answer["verdict"] == "tight"
 
 
+@pytest.mark.slow
 def test_a_pass_before_training_is_whole_and_the_model_after_it_is_counted(tmp_path):
     result = cli("check", "--memory", "300m", "--", sys.executable, SCRIPTS, "looks_first", cwd=tmp_path, code=1)
     assert result.stdout.startswith("sum 4950\nFAILS: host-oom-kill")
@@ -111,6 +112,7 @@ def test_a_pass_before_training_is_whole_and_the_model_after_it_is_counted(tmp_p
     assert not (tmp_path / "done").exists()
 
 
+@pytest.mark.slow
 def test_kept_batches_and_a_loader_to_come(tmp_path):
     few_files = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "-"]
     answer = check(tmp_path, "keeps_batches", prefix=few_files, code=1)

@@ -61,6 +61,7 @@ def test_memory_that_has_been_taken_is_not_asked_for_again(without_torch, tmp_pa
 
 
 @needs_torch
+@pytest.mark.slow
 def test_a_real_loader_pickles_a_held_memmap():
     options = ["--layout", "mmap-held", "--workers", 1, "--batch-size", 512, "--start-method", "spawn"]
     answer = try_out("--shape", "32768,1024", "--dtype", "float32", *options)
@@ -167,6 +168,7 @@ def test_a_failure_is_put_down_to_its_limit(run, host, code):
 
 
 @needs_torch
+@pytest.mark.slow
 def test_the_quick_part_of_the_proof():
     private_tmpfs("1m")
     output = run([sys.executable, ROOT / "scripts/proof", "--set", "quick"]).stdout

@@ -16,6 +16,7 @@ def dry_run(name, *options, **keywords):
 
 
 @linux_only
+@pytest.mark.slow
 def test_held_memmap_is_named_and_not_copied(tmp_path):
     with open(tmp_path / "huge.bin", "wb") as file:
         file.truncate(2**40)
@@ -50,6 +51,7 @@ def test_expanded_batch_cannot_be_pinned():
 
 
 @linux_only
+@pytest.mark.slow
 def test_memory_that_grows_with_each_sample():
     [finding] = dry_run("Cached", code=1)["findings"]
     assert "self.cache" in finding["message"]
@@ -64,6 +66,7 @@ def test_list_that_fork_copies(tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_objects_in_a_data_frame_are_copied_too():
     pytest.importorskip("pandas")
     [finding] = dry_run("framed", "--workers", 2, "--start-method", "fork")["findings"]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mmaptool.units import MiB
-from tests.support import MMAPTOOL, ROOT, cli, linux_only, private_tmpfs
+from tests.support import MMAPTOOL, ROOT, cli, invoke, linux_only, private_tmpfs
 
 IMPORTABLE = {**os.environ, "PYTHONPATH": str(ROOT)}
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals")
@@ -70,7 +70,7 @@ def test_json_is_alone_on_stdout():
     ],
 )
 def test_bad_usage(arguments, cause):
-    result = cli("watch", *arguments, code=2)
+    result = invoke("watch", *arguments, code=2)
     assert cause in result.stderr and not result.stdout
 
 
