@@ -19,7 +19,7 @@ from mmaptool.conversion.options import AUTO, ConvertKeywords, RunOptions, Write
 from mmaptool.conversion.passes import Passes
 from mmaptool.conversion.planning import guess_first
 from mmaptool.conversion.rebuild import lacks_manifest, rebuild
-from mmaptool.conversion.recipe import ChecksumCache, Recipe, checksum_work, combine_checksums
+from mmaptool.conversion.recipe import ChecksumCache, Hashing, Recipe
 from mmaptool.conversion.report import Conversion, DiskRoom
 from mmaptool.conversion.state import State, staged_bytes
 from mmaptool.conversion.target import OutputTarget, hold_output, output_path
@@ -53,8 +53,8 @@ def convert(
     `split={"train": 0.9, "val": 0.1}`; `--from` is `from_format`. The result's `to_dict()` is the command's JSON,
     but for `warnings`, which are Python's own here.
     """
-    arguments = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
-    return convert_with_progress(arguments, output, options, no_progress)
+    arguments = inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
+    return convert_with_progress(compact(map(os.fspath, arguments)), output, options, no_progress)
 
 
 @fs.remembering()
@@ -63,8 +63,8 @@ def convert_with_progress(
 ) -> Conversion:
     reading, writing, running = parse_options(options)
     path = output_path(output)
-    arguments = [urls.parse(os.fspath(each)) or each for each in arguments]
-    if [fs.resolve(each) for each in arguments] == [fs.resolve(path)] and lacks_manifest(path):
+    arguments = compact(urls.parse(os.fspath(each)) or each for each in arguments)
+    if len(arguments) == 1 and fs.resolve(arguments[0]) == fs.resolve(path) and lacks_manifest(path):
         if running.dry_run:
             raise UsageError(f"this would rebuild the manifest of {path}, which has no dry run", "leave out --dry-run")
         return rebuild(path)
@@ -191,6 +191,7 @@ def _write(recipe: Recipe, target: OutputTarget, state: State, work: str, worker
     mark = fs.join(work, _THOROUGH_MARK)
     cache = ChecksumCache(state.folder, workers)
     hashed = recipe.stamps if target.keeps_checksums else []
+    hashing = Hashing(hashed, work)
     begun: list[Stage] = []
     # Rows can be widened where they lie if they are on a disk, no other machine writes, and no split is finished.
     can_widen = not (fs.is_url(work) or target.running.scheduler or target.writing.is_split_by_name)
@@ -202,11 +203,11 @@ def _write(recipe: Recipe, target: OutputTarget, state: State, work: str, worker
             fs.write(mark, b"", durably=False)
         passes = Passes(recipe.source, target, workers, thorough=thorough)
         _check_room(passes.forecast(staged_bytes(work)).disk, target)
-        staged = passes.write(work, checksum_work(hashed, work), begun)
+        staged = passes.write(work, hashing.work(), begun)
+        checksums = hashing.checksums()
         recipe.check_unchanged()
         record = {}
         if target.keeps_checksums:
-            checksums = combine_checksums(hashed, passes.side_results)
             cache.remember(hashed, checksums)
             record = recipe.record(checksums, passes.skips)
         account = passes.account(staged)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import sys
 import warnings
@@ -11,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from mmaptool.conversion.appending import new_inputs
 from mmaptool.conversion.options import RunOptions, WriteOptions
 from mmaptool.conversion.planning import Estimate
 from mmaptool.conversion.recipe import ChecksumCache, Recipe
@@ -25,7 +25,6 @@ from mmaptool.conversion.target import (
     state_folder_in,
 )
 from mmaptool.errors import DamagedError, InputError, UsageError
-from mmaptool.inputs.finding import files_of
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.source import Source
 from mmaptool.schema.widening import merge_fields
@@ -49,7 +48,6 @@ from mmaptool.store.schema import FieldSpec
 from mmaptool.store.writer import ShardLayout, no_header, npy_header, spoilt_work
 from mmaptool.units import format_count
 
-_REPEATS_NAMED = 5
 _FORCE_HINT = "add --force to replace it, or --append to add rows"
 _log = logging.getLogger(__name__)
 
@@ -186,26 +184,7 @@ class DatasetTarget(OutputTarget):
     def left_to_do(self, recipe: Recipe, reading: ReadOptions, cache: ChecksumCache) -> Recipe | Conversion:
         if not self.appending_to:
             return recipe
-        conversions = next(iter(self.appending_to.values())).conversions
-        held = {
-            (size, checksum): f"input {number:,} of conversion {run:,}"
-            for run, conversion in enumerate(conversions, 1)
-            for number, (size, checksum) in enumerate(conversion["inputs"], 1)
-        }
-        sizes = {size for size, _ in held}
-        # A folder that is one input also holds files that are not read, and so were never recorded.
-        inputs, read = recipe.inputs, dict(zip(recipe.source.files(), recipe.stamps, strict=True))
-        stamps = [[read[path] for path in files_of(item) if path in read] for item in inputs]
-        suspects = [each for own in stamps for each in own if each.size in sizes]
-        first_paths = cache.first_paths()
-        earlier = {
-            each: first_paths.get(checksum, held[each.size, checksum])
-            for each, checksum in zip(suspects, cache.checksums(suspects), strict=True)
-            if (each.size, checksum) in held
-        }
-        is_held = [bool(own) and all(each in earlier for each in own) for own in stamps]
-        _warn_of_repeats([(own[0].path, earlier[own[0]]) for own in itertools.compress(stamps, is_held)])
-        new = [item for item, there in zip(inputs, is_held, strict=True) if not there]
+        inputs, new = recipe.inputs, new_inputs(recipe, next(iter(self.appending_to.values())), cache)
         if len(new) == len(inputs):
             return recipe
         if not new:
@@ -256,7 +235,7 @@ class DatasetTarget(OutputTarget):
             if name and not manifests[name].rows:
                 warnings.warn(f"the split {name} has no rows", stacklevel=1)
         moves.sort(key=lambda move: fs.parts(fs.parent(move[1])))
-        self.commit(state, staged.work, moves, {name: (each, each.to_json()) for name, each in manifests.items()})
+        self.commit(state, staged.work, moves, {name: (each, None) for name, each in manifests.items()})
         return Conversion.of_datasets("appended" if self.appending_to else "converted", self.path, manifests)
 
     def commit(
@@ -264,14 +243,18 @@ class DatasetTarget(OutputTarget):
         state: State,
         work: str,
         shards: Sequence[tuple[str, str]],
-        manifests: Mapping[str, tuple[Manifest, bytes]],
+        manifests: Mapping[str, tuple[Manifest, bytes | None]],
     ) -> None:
-        """Move the shards into place, then each split's manifest, and remove what these replace."""
+        """Move the shards into place, then each split's manifest, and remove what these replace.
+
+        A manifest that is being copied comes with its very bytes.
+        """
         moves = list(shards)
         for own in (SPARE_MANIFEST, MANIFEST_NAME):
-            for number, (name, (_, content)) in enumerate(manifests.items()):
+            for number, (name, (manifest, content)) in enumerate(manifests.items()):
                 moves.append((fs.join(work, f"{number}-{fs.name(own)}"), fs.join(self.root, name, own)))
-                fs.write_synced(moves[-1][0], content)
+                with fs.creating(moves[-1][0]) as file:
+                    file.writelines([content] if content else manifest.to_json())
         current = set(self._files_of({name: manifest for name, (manifest, _) in manifests.items()}))
         state.commit(
             moves, [path for path in self._old_files() if path not in current] + state.expected_besides(current)
@@ -288,15 +271,6 @@ class DatasetTarget(OutputTarget):
             for spec in fields
         }
         return Shard(shard.rows, files)
-
-
-def _warn_of_repeats(pairs: Sequence[tuple[str, str]]) -> None:
-    """Each is an input that is passed over, and the earlier one with its bytes. The same file again is no surprise."""
-    repeats = [f"{path} has the same bytes as {earlier}" for path, earlier in pairs if path != earlier]
-    for repeat in repeats[:_REPEATS_NAMED]:
-        warnings.warn(f"{repeat}, whose rows are already there, so it is not added", stacklevel=1)
-    if len(repeats) > _REPEATS_NAMED:
-        warnings.warn(f"nor are {len(repeats) - _REPEATS_NAMED:,} more with the bytes of earlier ones", stacklevel=1)
 
 
 def _moves(staging: str, staged: Sequence[Shard], folder: str, named: Sequence[Shard]) -> Iterator[tuple[str, str]]:

@@ -60,7 +60,6 @@ class Passes:
         self._needs_scratch = bool(self._writing.shuffle or needs_count or groups)
         _log.debug("%d parts, %s, shards of up to %d bytes", len(self._parts), self._estimate, self._layout.max_bytes)
         self.skips = Skips()
-        self.side_results: list[Any] = []
 
     def forecast(self, already_written: int = 0) -> Conversion:
         """The output that is to be expected, and whether the disk holds it."""
@@ -226,7 +225,6 @@ class Passes:
             results = list(running)
         fs.refresh(self._work)
         self._side_work = ()
-        self.side_results += [result for result in results if not isinstance(result, Receipt)]
         receipts = (result for result in results if isinstance(result, Receipt))
         shards = {name: self._collect(list(itertools.islice(receipts, len(own)))) for name, own in units.items()}
         return stage.folder, {

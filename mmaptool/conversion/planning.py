@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeVar
@@ -129,20 +129,18 @@ def cut_by_size(parts: Sequence[Part], layout: ShardLayout, estimate: Estimate) 
     shard_bytes = min(layout.max_bytes, layout.max_rows * max(estimate.row_bytes, 1))
     unit_bytes = shard_bytes * (-(-_LEAST_UNIT_BYTES // shard_bytes) - 1 + _SHARD_FILL)
     input_bytes = unit_bytes * sum(part.size for part in parts) / max(estimate.nbytes, 1)
+    groups = group_by_size(parts, lambda part: part.size, input_bytes)
     return [
-        Unit(f"{number:06d}", tuple(group), sum(part.size for part in group))
-        for number, group in enumerate(group_by_size(parts, lambda part: part.size, input_bytes))
+        Unit(f"{number:06d}", tuple(group), sum(part.size for part in group)) for number, group in enumerate(groups)
     ]
 
 
-def group_by_size(items: Iterable[Item], size_of: Callable[[Item], int], most: float) -> Iterator[list[Item]]:
-    """Consecutive items, in at least one group."""
-    group: list[Item] = []
-    size = 0
-    for item in items:
-        if group and size + size_of(item) > most:
-            yield group
-            group, size = [], 0
-        group.append(item)
-        size += size_of(item)
-    yield group
+def group_by_size(items: Sequence[Item], size_of: Callable[[Item], int], most: float) -> Iterator[Sequence[Item]]:
+    """Slices of consecutive items, at least one."""
+    start = total = 0
+    for place, size in enumerate(map(size_of, items)):
+        if place > start and total + size > most:
+            yield items[start:place]
+            start, total = place, 0
+        total += size
+    yield items[start:]

@@ -39,7 +39,9 @@ def rebuild(folder: str) -> Conversion:
     with hold_output(state_folder_in(root, STATE_NAME), root, folder) as state:
         state.finish_commit()
         if lacks_manifest(folder):
-            fs.write(fs.join(state.root, MANIFEST_NAME), (_from_spare(folder) or _from_shards(folder)).to_json())
+            manifest = _from_spare(folder) or _from_shards(folder)
+            with fs.replacing(fs.join(state.root, MANIFEST_NAME)) as file:
+                file.writelines(manifest.to_json())
         return Conversion.of_datasets("rebuilt", folder, {"": read_manifest(folder)})
 
 

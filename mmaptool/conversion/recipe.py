@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import gzip
-import io
 import itertools
 import json
 import os
 import re
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from mmaptool import __version__
 from mmaptool.conversion.like import Conformed
@@ -26,13 +24,14 @@ from mmaptool.conversion.planning import group_by_size
 from mmaptool.conversion.report import Skips
 from mmaptool.conversion.workers import MemoryNeed, TaskPool, Work, Workers
 from mmaptool.errors import InputError, UsageError
+from mmaptool.inputs.finding import shared_start
 from mmaptool.inputs.input_source import InputSource
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.source import Source
 from mmaptool.store import fs, integrity
 from mmaptool.store.checksum import checksum_bytes, checksum_file
-from mmaptool.store.compact import MANY, CompactList, compact, in_chunks
+from mmaptool.store.compact import MANY, NameIndex, as_json, checksum_of, compact, in_chunks
 from mmaptool.store.fs import Stamp
 from mmaptool.store.manifest import SHARD_NAME, InputList
 from mmaptool.units import MiB, format_count
@@ -87,7 +86,8 @@ class Recipe:
         options = changed_from_defaults(self.source.options) | changed_from_defaults(self.writing)
         options["input_formats"] = sorted({item.format.name for item in self.inputs})
         if self.writing.is_split_by_name:  # moving a file to another split changes no file's content
-            options["splits"] = checksum_bytes(" ".join(item.split for item in self.inputs).encode())
+            words = (" " * (place > 0) + item.split for place, item in enumerate(self.inputs))
+            options["splits"] = checksum_of(map(str.encode, words))
         return dict(json.loads(json.dumps(options | dict(self.source.recipe()))))
 
     def refuse_altered_datasets(self) -> None:
@@ -95,11 +95,11 @@ class Recipe:
         for item in self.inputs:
             if item.format.name == "dataset":
                 integrity.refuse(integrity.check_manifest(item.path))
-        shards = [item.path for item in self.inputs if SHARD_NAME.fullmatch(fs.name(item.path))]
+        shards = (item.path for item in self.inputs if SHARD_NAME.fullmatch(fs.name(item.path)))
         # A date and a commit make such a name too, but shards count from 0.
-        fields = {folder for folder in set(map(fs.parent, shards)) if fs.glob("00000000-*", under=folder)}
+        is_field = cache(lambda folder: any(fs.each_match("00000000-*", under=folder)))
         for path in shards:
-            integrity.refuse(integrity.check_named_shard(path) if fs.parent(path) in fields else None)
+            integrity.refuse(integrity.check_named_shard(path) if is_field(fs.parent(path)) else None)
 
     def check_unchanged(self) -> None:
         fs.refresh()
@@ -110,28 +110,27 @@ class Recipe:
     def job(self, *, appending: bool) -> dict[str, Any]:
         """All that must be the same for a run to take up another's work."""
         versions = {"mmaptool": __version__, "numpy": np.__version__}
-        job = {"options": self.options, "stamps": self.stamps[:MANY], "versions": versions, "appending": appending}
+        job = {"options": self.options, "stamps": [*self.stamps[:MANY]], "versions": versions, "appending": appending}
         if len(self.stamps) > MANY:
-            job["all_stamps"] = checksum_bytes(np.fromiter(map(_key, self.stamps), np.uint64).tobytes())
+            job["all_stamps"] = checksum_of(as_json(self.stamps))
         return job
 
     def record(self, checksums: Sequence[str], skips: Skips) -> dict[str, Any]:
         """The manifest's entry."""
-        inputs = InputList.of(zip((each.size for each in self.stamps), checksums, strict=True))
+        inputs = InputList(lambda: as_json(zip((each.size for each in self.stamps), checksums, strict=True)))
         skipped = {"skipped_count": skips.count, "skipped": self._without_folders(skips.first)} if skips.count else {}
         return {"options": self.options, "inputs": inputs, **skipped}
 
     def _without_folders(self, notes: Sequence[str]) -> list[str]:
         """Where the inputs lie must not change a manifest's bytes."""
-        folders = {os.path.dirname(item.path) for item in self.inputs}
+        folders = compact(folder for folder, _ in itertools.groupby(os.path.dirname(item.path) for item in self.inputs))
         if any(map(fs.is_url, folders)):
-            levels = zip(*map(fs.parts, folders), strict=False)
-            common = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]
-            prefixes = [fs.join(*common)] if common else sorted(folders, key=len, reverse=True)
+            common = shared_start(map(fs.parts, folders))
+            prefixes = [fs.join(*common)] if common else sorted(set(folders), key=len, reverse=True)
             return [re.sub("|".join(re.escape(f"{each}/") for each in prefixes), "", note) for note in notes]
         with suppress(ValueError):  # on different drives, or some relative and some not
-            folders = {os.path.commonpath(list(folders))}
-        for folder in sorted(folders - {"", os.sep}, key=len, reverse=True):
+            folders = [os.path.commonpath([os.path.commonpath(chunk) for chunk in in_chunks(folders)])]
+        for folder in sorted(set(folders) - {"", os.sep}, key=len, reverse=True):
             notes = [note.replace(os.path.join(folder, ""), "") for note in notes]
         return list(notes)
 
@@ -167,11 +166,7 @@ class Recipe:
 
 
 def _stamps_of(paths: Iterable[str]) -> Iterator[Stamp]:
-    return (stamp for chunk in in_chunks(paths) for stamp in fs.ask_each(fs.stamp, chunk, chunk[0]))
-
-
-def _key(stamp: Sequence[object]) -> int:
-    return xxhash.xxh3_64_intdigest(repr([*stamp]).encode(errors="backslashreplace"))
+    return (stamp for chunk in in_chunks(paths, MANY) for stamp in fs.ask_each(fs.stamp, chunk, chunk[0]))
 
 
 def _show(value: Any) -> str:
@@ -184,19 +179,25 @@ class _FileBlock(NamedTuple):
     size: int
 
 
-def checksum_work(stamps: Sequence[Stamp], receipts: str | None) -> list[tuple[Work[str], int]]:
-    """Work that hashes every block, and leaves the results in `receipts` for a later run to find."""
-    blocks = (block for each in stamps for block in _blocks(each))
-    groups = group_by_size(blocks, lambda block: max(block.size, _LEAST_BLOCK_WEIGHT), BLOCK_BYTES)
-    hold = CompactList if len(stamps) >= MANY else list
-    return [(partial(_hash_blocks, hold(own), receipts), sum(block.size for block in own)) for own in groups if own]
+class Hashing:
+    """Work that hashes files, and leaves the results in `receipts`, for this run or a later one to find."""
 
+    def __init__(self, stamps: Sequence[Stamp], receipts: str | None = None) -> None:
+        self._stamps, self._receipts = stamps, receipts
+        blocks = compact(block for each in stamps for block in _blocks(each))
+        groups = group_by_size(blocks, lambda block: max(block.size, _LEAST_BLOCK_WEIGHT), BLOCK_BYTES)
+        self._groups = [(group, sum(block.size for block in group)) for group in groups if group]
 
-def combine_checksums(stamps: Sequence[Stamp], results: Iterable[str]) -> Sequence[str]:
-    """Each file's checksum, from the results of `checksum_work`."""
-    digests = (digest for result in results for digest in result.split())
-    by_file = ([next(digests) for _ in _blocks(each)] for each in stamps)
-    return compact(blocks[0] if len(blocks) == 1 else checksum_bytes("".join(blocks).encode()) for blocks in by_file)
+    def work(self) -> list[tuple[Work[Any], int]]:
+        run = _leave_receipt if self._receipts else _hash_blocks
+        return [(partial(run, group, self._receipts), size) for group, size in self._groups]
+
+    def checksums(self, results: Iterable[list[str]] | None = None) -> Sequence[str]:
+        """Each file's, from the results of the work, or else from its receipts."""
+        results = results or (_hash_blocks(group, self._receipts) for group, _ in self._groups)
+        digests = itertools.chain.from_iterable(results)
+        by_file = ([next(digests) for _ in _blocks(each)] for each in self._stamps)
+        return compact(own[0] if len(own) == 1 else checksum_bytes("".join(own).encode()) for own in by_file)
 
 
 def _blocks(file: Stamp) -> list[_FileBlock]:
@@ -204,19 +205,24 @@ def _blocks(file: Stamp) -> list[_FileBlock]:
     return [_FileBlock(file.path, start, min(BLOCK_BYTES, file.size - start)) for start in starts]
 
 
-def _hash_blocks(blocks: Sequence[_FileBlock], receipts: str | None, pool: TaskPool) -> str:
-    """Their checksums, between spaces."""
-    receipt = receipts and fs.join(receipts, f"checksums-{checksum_bytes(json.dumps([*blocks]).encode())}")
+def _hash_blocks(blocks: Sequence[_FileBlock], receipts: str | None, pool: TaskPool | None = None) -> list[str]:
+    receipt = receipts and fs.join(receipts, f"checksums-{checksum_of(as_json(blocks))}")
     if receipt:
         with suppress(FileNotFoundError, ValueError):
-            return " ".join(json.loads(fs.read(receipt)))
+            return list(json.loads(fs.read(receipt)))
     digests = []
     for block in blocks:
-        pool.check()
+        if pool:
+            pool.check()
         digests.append(checksum_file(*block))
     if receipt:
         fs.write(receipt, json.dumps(digests).encode(), durably=False)  # if torn, it is no JSON, and is made again
-    return " ".join(digests)
+    return digests
+
+
+def _leave_receipt(blocks: Sequence[_FileBlock], receipts: str | None, pool: TaskPool) -> None:
+    """It has no result, since those of a pass are held until its end."""
+    _hash_blocks(blocks, receipts, pool)
 
 
 class ChecksumCache:
@@ -227,15 +233,14 @@ class ChecksumCache:
         self._settled_before = time.time_ns() - _SETTLING_NS
 
     def checksums(self, stamps: Sequence[Stamp]) -> Sequence[str]:
-        entries = ((_key(entry[:-1]), bytes.fromhex(entry[-1])) for entry in self._entries())
-        known = np.fromiter(entries, [("key", "u8"), ("checksum", "V16")])
-        keys, order = np.fromiter(map(_key, stamps), np.uint64), known["key"].argsort()
-        is_known = np.isin(keys, known["key"])
-        unknown = compact(itertools.compress(stamps, ~is_known))
-        results = self._workers.run("Comparing", checksum_work(unknown, None), MemoryNeed(0, MiB))
-        fresh = iter(combine_checksums(unknown, list(results)))
-        kept = iter(known["checksum"][order[known["key"].searchsorted(keys[is_known], sorter=order)]])
-        checksums = compact(next(kept).tobytes().hex() if there else next(fresh) for there in is_known)
+        known = compact(self._entries())
+        index = NameIndex(repr(entry[:-1]) for entry in known)
+        places = compact(index.first(repr([*each])) for each in stamps)
+        unknown = compact(each for each, place in zip(stamps, places, strict=True) if place is None)
+        hashing = Hashing(unknown)
+        with closing(self._workers.run("Comparing", hashing.work(), MemoryNeed(0, MiB))) as results:
+            fresh = iter(hashing.checksums(results))
+        checksums = compact(next(fresh) if place is None else known[place][-1] for place in places)
         if unknown and not self._workers.options.dry_run:
             self.remember(stamps, checksums)
         return checksums
@@ -245,17 +250,17 @@ class ChecksumCache:
             settled = max(stamp.mtime_ns, stamp.ctime_ns) < self._settled_before
             return *(stamp if settled else stamp._replace(ctime_ns=-1)), checksum  # or only its name counts
 
-        paths = np.fromiter((_key(each[:1]) for each in stamps), np.uint64)
-        is_replaced = np.isin(np.fromiter((_key(each[:1]) for each in self._entries()), np.uint64), paths)
-        older = itertools.compress(self._entries(), ~is_replaced)
-        with gzip.open(content := io.BytesIO(), "wt", compresslevel=1) as file:
+        paths = NameIndex(each.path for each in stamps) if fs.exists(self._path) else ()
+        older = (each for each in self._entries() if each[0] not in paths)
+        with fs.replacing(self._path) as file, gzip.open(file, "wt", compresslevel=1) as lines:
             for chunk in in_chunks(itertools.chain(older, map(entry, stamps, checksums))):
-                file.write(json.dumps(chunk) + "\n")
-        fs.write(self._path, content.getvalue())
+                lines.write(json.dumps(chunk) + "\n")
 
-    def first_paths(self) -> dict[str, str]:
-        """For each checksum, the path that it was first seen at."""
-        return {checksum: path for path, *_, checksum in reversed([*self._entries()])}
+    def first_paths(self) -> Callable[[str], str | None]:
+        """Gives the path that a checksum was first seen at, up to now."""
+        known = compact(self._entries())
+        index = NameIndex(entry[-1] for entry in known)
+        return lambda checksum: next((known[place][0] for place in index.places(checksum)), None)
 
     def _entries(self) -> Iterator[list[Any]]:
         """Each a stamp and a checksum."""

@@ -13,7 +13,7 @@ from mmaptool.inputs import lakehouse, registry
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
 from mmaptool.store import fs, urls
-from mmaptool.store.compact import compact
+from mmaptool.store.compact import NameIndex, compact, in_sorted_order
 from mmaptool.store.manifest import MANIFEST_NAME, SPARE_MANIFEST, is_dataset
 
 # What operating systems, Spark and publishers leave beside data. Not every name with a leading underscore: cameras
@@ -21,7 +21,7 @@ from mmaptool.store.manifest import MANIFEST_NAME, SPARE_MANIFEST, is_dataset
 _STRAY = re.compile(
     r"\..*|~\$.*|.*~|__MACOSX|__pycache__|\$RECYCLE\.BIN|lost\+found|@eaDir|(?:eh)?thumbs\.db|desktop\.ini|Icon\r"
     r"|_SUCCESS|_temporary|_(?:common_)?metadata|_(?:started|committed)_.*|meta\.pkl|dataset_(?:infos?|dict)\.json"
-    r"|cache-[0-9a-f]{16}(?:_[0-9]+_of_[0-9]+)?\.arrow"
+    r"|.*_\$folder\$|cache-[0-9a-f]{16}(?:_[0-9]+_of_[0-9]+)?\.arrow"
     r"|(?:README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG)(?:\.(?:md|txt|rst|html|cff))?"
     r"|(?:MD5|SHA\d+)SUMS?(?:\.txt)?|.*\.(?:crc|md5|sha1|sha256|sha512)",
     re.IGNORECASE | re.DOTALL,
@@ -40,13 +40,25 @@ def _ranked(number: re.Match[str]) -> str:
     return f"\0{chr(ord('0') + len(digits))}{digits}"
 
 
-def _in_natural_order(paths: list[str]) -> Iterator[str]:
-    """Of names, or of paths with forward slashes. The list is used up, so that its keys take no more room."""
-    for place, path in enumerate(paths):
-        paths[place] = "/".join(map(natural_key, path.split("/"))).replace("/", "\0/")
-    paths.sort(reverse=True)
-    while paths:
-        yield "/".join(key.rpartition("\0\0")[2] for key in paths.pop().split("\0/"))
+def _in_natural_order(paths: Iterable[str]) -> Iterator[str]:
+    """Of names, or of paths with forward slashes."""
+    for keys in in_sorted_order("\0/".join(map(natural_key, path.split("/"))) for path in paths):
+        yield "/".join(key.rpartition("\0\0")[2] for key in keys.split("\0/"))
+
+
+def folders_of(inputs: Iterable[Input]) -> Iterator[str]:
+    """One for each run of inputs in the same folder. A set would grow with them where each has its own."""
+    return (folder for folder, _ in itertools.groupby(fs.parent(item.path) for item in inputs))
+
+
+def shared_start(sequences: Iterable[Sequence[str]]) -> Sequence[str]:
+    """The items that they all start with."""
+    sequences = iter(sequences)
+    shared = next(sequences, ())
+    for each in sequences:
+        while each[: len(shared)] != shared:
+            shared = shared[:-1]
+    return shared
 
 
 def is_stray(name: str) -> bool:
@@ -59,8 +71,7 @@ def expand(
 ) -> Sequence[Input]:
     """The inputs, in the arguments' order. `exclude` is a file or folder that folders and globs never lead to."""
     finder = _Finder(options, exclude)
-    found = [finder.find(os.fspath(argument)) for argument in arguments]
-    inputs = found[0] if len(found) == 1 else compact(itertools.chain.from_iterable(found))
+    inputs = compact(item for argument in arguments for item in finder.find(os.fspath(argument)))
     if not inputs:
         raise UsageError("there is no input", "name a file, a folder or a pattern such as 'data/*.npy'")
     parquet = (item.path for item in inputs if item.format.name == "parquet")
@@ -103,15 +114,15 @@ class _Finder:
     def _match(self, pattern: str) -> Iterator[Input]:
         fixed = list(itertools.takewhile(lambda name: not _WILDCARD.search(name), fs.parts(pattern)))
         root, depth = fs.join(*fixed or ["."]), len(fixed)
-        found = fs.glob("/".join(fs.parts(pattern)[depth:]), root) if fs.is_url(root) else fs.glob(pattern)
-        for place, path in enumerate(found):
-            found[place] = "/".join(fs.parts(path)[depth:])
+        below = "/".join(fs.parts(pattern)[depth:])
+        matches = fs.each_match(below, root) if fs.is_url(root) else fs.each_match(pattern)
+        found = compact("/".join(fs.parts(path)[depth:]) for path in matches)
         # `**` matches a folder as well as what is in it, and visiting the folder covers both.
-        folders = {folder for parent in {path.rpartition("/")[0] for path in found} for folder in _above(f"{parent}/")}
-        matched = folders.intersection(found)
-        found = [path for path in found if not (path and matched and matched.intersection(_above(path)))]
-        found = [path for path in found if not any(map(is_stray, path.split("/")))] or found
-        is_excluded = functools.cache(lambda folder: fs.status(fs.join(root, folder)).identity == self._excluded)
+        index = NameIndex(found)
+        is_covered = functools.lru_cache(lambda folder: any(each in index for each in _above(f"{folder}/")))
+        found = compact(path for path in found if not (path and is_covered(path.rpartition("/")[0])))
+        found = compact(path for path in found if not any(map(is_stray, path.split("/")))) or found
+        is_excluded = functools.lru_cache(lambda folder: fs.status(fs.join(root, folder)).identity == self._excluded)
         paths = (
             fs.join(root, path)
             for path, _ in itertools.groupby(_in_natural_order(found))
@@ -143,7 +154,7 @@ class _Finder:
                 self.current.update(current)
                 yield from self._visit_all(current, root, (*above, identity))
             else:
-                children = itertools.filterfalse(is_stray, _in_natural_order(fs.names(path)))
+                children = itertools.filterfalse(is_stray, _in_natural_order(fs.each_name(path)))
                 yield from self._visit_all((fs.join(path, child) for child in children), root, (*above, identity))
 
     def _file(self, path: str, size: int, root: str | None) -> Input:

@@ -274,6 +274,7 @@ class InputSource(Source):
             asked, profile = inquiry[1], Profile.empty(self._inquiry.names)
             for more in survey(functools.partial(self._profile, *inquiry), parts):
                 profile.add(more)
+                profile.keys = _one_of_each_kind(profile.keys)
                 self._check_categories(profile)
                 check_width(len(profile.columns), self._inquiry.named_by)
             if not self._inquiry.is_complete:
@@ -332,6 +333,14 @@ class InputSource(Source):
                 batch, columns={**batch.columns, GROUP: group_keys(batch.columns[GROUP], self._choices[-1].spec)}
             )
         return batch
+
+
+def _one_of_each_kind(keys: Mapping[str, dict[str, None]]) -> dict[str, dict[str, None]]:
+    """The first file with each set of keys, and the last file, of which more may follow."""
+    files, first = list(keys), dict[frozenset[str], str]()
+    for path in files[:-1]:
+        first.setdefault(frozenset(keys[path]), path)
+    return {path: keys[path] for path in (*first.values(), *files[-1:])}
 
 
 def _memory_of(categories: Collection[str], *, copies: int = 1) -> int:

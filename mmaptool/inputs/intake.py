@@ -19,7 +19,7 @@ from mmaptool.schema.rows import BAD_FILES, BAD_ROWS, BLANK, READ, Batch, Record
 from mmaptool.schema.widening import ColumnType
 from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_file
-from mmaptool.store.compact import CompactList, compact
+from mmaptool.store.compact import compact
 from mmaptool.units import format_count
 
 _INPUTS_PER_CUT = 256  # however small they are, so that progress shows
@@ -43,7 +43,6 @@ class Listed(NamedTuple):
         return self.content.weight
 
 
-Held = TypeVar("Held")
 Weighed = TypeVar("Weighed", Listed, Sample)
 
 
@@ -57,7 +56,7 @@ class Expected(NamedTuple):
 
 class Intake:
     def __init__(self, inputs: Sequence[Input], options: ReadOptions, among: Sequence[Input]) -> None:
-        self._unknown = [item for item in inputs if item.error]
+        self._unknown = compact(item for item in inputs if item.error)
         self.inputs = compact(item for item in inputs if not item.error) if self._unknown else inputs
         if not self.inputs:
             raise next(item.error for item in inputs if item.error)
@@ -81,11 +80,8 @@ class Intake:
     def outlines(self, survey: Survey, request: Request) -> Iterator[Outline]:
         """Of each input. Those that are skipped whole have a piece that says why."""
         runs = (self.inputs[first : first + _INPUTS_PER_CUT] for first in range(0, len(self.inputs), _INPUTS_PER_CUT))
-        parts = [Part((run[0].path,), sum(item.size for item in run), None, self._held(run)) for run in runs]
+        parts = [Part((run[0].path,), sum(item.size for item in run), None, run) for run in runs]
         return itertools.chain.from_iterable(survey(functools.partial(self._cut, request), parts))
-
-    def _held(self, items: Sequence[Held]) -> Sequence[Held]:
-        return CompactList(items) if isinstance(self.inputs, CompactList) else items
 
     def _cut(self, request: Request, part: Part) -> list[Outline]:
         outlines = []
@@ -106,25 +102,23 @@ class Intake:
         return f"{item.path}: {note.removeprefix(item.path).lstrip()}"
 
     def gather(self, pieces: Iterable[Piece]) -> list[Part]:
+        """Each part's detail is a slice of the list of all pieces."""
         reader, is_certain = self.first, self.first.has_headers or not self._options.skip_bad
+        kept = compact(pieces)
+        # Where no cut between units of known rows can miss them.
+        gaps = (piece for piece in kept if isinstance(piece.detail, Gap)) if is_certain else ()
+        last = compact(itertools.chain(gaps, (self._skipped(item, item.error) for item in self._unknown if item.error)))
+        if is_certain and last:
+            kept = compact(piece for piece in kept if not isinstance(piece.detail, Gap))
         parts, run, run_bytes = list[Part](), list[Piece](), 0
-        last = []  # where no cut between units of known rows can miss them
-        for piece in pieces:
-            if is_certain and isinstance(piece.detail, Gap):
-                last.append(piece)
-                continue
+        for place, piece in enumerate(kept):
             if run and (piece.item.split != run[0].item.split or reader.starts_part(piece, run, run_bytes)):
-                parts.append(self._part(run, is_certain))
+                parts.append(_part(kept[place - len(run) : place], is_certain))
                 run, run_bytes = [], 0
             run.append(piece)
             run_bytes += max(piece.size, reader.least_piece_bytes)
-        last += [self._skipped(item, item.error) for item in self._unknown if item.error]
-        return parts + [self._part(each, is_certain or each is last) for each in (run, last) if each]
-
-    def _part(self, pieces: Sequence[Piece], is_certain: bool) -> Part:
-        rows = total_rows(piece.rows for piece in pieces) if is_certain else None
-        size, item = sum(piece.size for piece in pieces), pieces[-1].item
-        return Part((item.path,), size, rows, self._held(pieces), split=item.split)
+        rest = kept[len(kept) - len(run) :]
+        return parts + [_part(each, is_certain or each is last) for each in (rest, last) if each]
 
     def entries(self, parts: Iterable[Part], request: Request) -> Generator[Listed, None, None]:
         request = replace(request, record_memory=self.record_memory)
@@ -187,6 +181,12 @@ class Intake:
             blocks += _with_cells(rows, table_rows) if table_rows else [rows]
         tally[READ] = sum(rows.count - rows.unfinished for rows in blocks) + tally[BAD_ROWS] + tally[BLANK]
         return blocks, Batch({}, str, notes, tally=tally)
+
+
+def _part(pieces: Sequence[Piece], is_certain: bool) -> Part:
+    rows = total_rows(piece.rows for piece in pieces) if is_certain else None
+    size, item = sum(piece.size for piece in pieces), pieces[-1].item
+    return Part((item.path,), size, rows, pieces, split=item.split)
 
 
 def _with_cells(rows: Records, table_rows: Sequence[TableRow]) -> list[Records]:

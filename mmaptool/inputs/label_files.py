@@ -36,7 +36,7 @@ def attach_labels(inputs: Sequence[Input], options: ReadOptions) -> Sequence[Inp
         if (other := by_folder.setdefault(fs.absolute(fs.parent(path)), path)) != path:
             raise UsageError(f"both {other} and {path} could hold the labels", "name one of them with --labels")
 
-    @functools.cache
+    @functools.lru_cache
     def nearest(folder: str) -> str:
         """A file under none is still to have a row, so that it is not left without its labels in silence."""
         above = fs.parent(folder)

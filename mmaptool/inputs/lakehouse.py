@@ -6,7 +6,9 @@ An update writes new files and leaves the old ones, so reading them all would br
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
+import operator
 import re
 import warnings
 from collections import Counter, defaultdict
@@ -16,6 +18,7 @@ from urllib.parse import unquote
 
 from mmaptool.errors import DamagedError, InputError, RemoteError
 from mmaptool.store import fs
+from mmaptool.store.compact import in_sorted_order
 
 _DELTA_LOG = "_delta_log"
 _COMMIT = re.compile(r"([0-9]{20})\.json")
@@ -40,16 +43,7 @@ def current_files(folder: str) -> list[str] | None:
 
 def warn_of_stale_files(paths: Iterable[str]) -> None:
     """For Parquet files that were named or matched without their table, and so are read whatever its log says."""
-    folders = defaultdict(list)
-    tables: dict[str, list[str]] = defaultdict(list)
-    for path in paths:
-        if path.startswith(("http://", "https://")):  # a web server has no folders to look in
-            continue
-        folders[fs.parent(path)].append(fs.absolute(path))
-    for folder, files in folders.items():
-        with contextlib.suppress(OSError, RemoteError):  # one may be allowed a file, and not what lies around it
-            tables[_table_above(fs.absolute(folder))] += files
-    for table, files in tables.items():
+    for table, files in itertools.groupby(in_sorted_order(_with_tables(paths)), operator.itemgetter(0)):
         try:
             current = current_files(table)
         except InputError as error:
@@ -57,12 +51,21 @@ def warn_of_stale_files(paths: Iterable[str]) -> None:
             continue
         except (OSError, RemoteError):
             continue
-        if current is not None and (stale := set(files).difference(current)):
+        listed = set(current or ())
+        if current is not None and (stale := next((path for _, path in files if path not in listed), None)):
             warnings.warn(
-                f"{min(stale)} is not part of the latest version of its table, so its rows may be deleted or "
+                f"{stale} is not part of the latest version of its table, so its rows may be deleted or "
                 f"replaced; name the folder {table} to read only the files that are",
                 stacklevel=1,
             )
+
+
+def _with_tables(paths: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each absolute, after the folder of the table that it would belong to."""
+    for folder, files in itertools.groupby(paths, fs.parent):
+        if not folder.startswith(("http://", "https://")):  # a web server has no folders to look in
+            with contextlib.suppress(OSError, RemoteError):  # one may be allowed a file, and not what lies around it
+                yield from zip(itertools.repeat(_table_above(fs.absolute(folder))), map(fs.absolute, files))
 
 
 def hides_partitions(folder: str) -> bool:

@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from mmaptool.errors import UsageError
+from mmaptool.inputs.finding import folders_of, shared_start
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.source import Part, Source, Step, Task
 from mmaptool.schema.groups import splits_of
@@ -28,23 +29,19 @@ _SPLIT = re.compile(
 )
 
 
-def _named_splits(inputs: Sequence[Input]) -> list[str | None]:
+def _named_splits(inputs: Sequence[Input]) -> Sequence[str | None]:
     """What each input's name says. The folders that they all lie in count only if nothing else does."""
-    folders = functools.cache(lambda folder: fs.parts(fs.absolute(folder)))
-    levels = zip(*map(folders, {fs.parent(item.path) for item in inputs}), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    shared = shared_start(fs.parts(fs.absolute(folder)) for folder in folders_of(inputs))
 
-    @functools.cache
+    @functools.lru_cache
     def of_folder(folder: str) -> str | None:
-        return next(filter(None, map(split_named, folders(folder)[shared:])), None)
+        return next(filter(None, map(split_named, fs.parts(fs.absolute(folder))[len(shared) :])), None)
 
-    found = [of_folder(fs.parent(item.path)) or split_named(fs.name(item.path)) for item in inputs]
+    found = compact(of_folder(fs.parent(item.path)) or split_named(fs.name(item.path)) for item in inputs)
     if any(found):
         return found
     named = fs.parts(fs.absolute(inputs[0].root or fs.parent(inputs[0].path)))
-    return [
-        next(filter(None, map(split_named, folders(fs.parent(inputs[0].path))[len(named) - 1 : shared])), None)
-    ] * len(inputs)
+    return compact(itertools.repeat(next(filter(None, map(split_named, shared[len(named) - 1 :])), None), len(inputs)))
 
 
 def split_named(name: str) -> str | None:

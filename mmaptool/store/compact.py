@@ -1,61 +1,193 @@
-"""Lists with an item for each of millions of files, in a few bytes for each."""
+"""Lists with an item for each of millions of files, and sorting and searching them, in constant memory.
+
+Long ones lie in nameless temporary files, which end with the process. They cannot lie in the output, since inputs are
+listed before that is locked, and it may be a bucket, or that of a dry run.
+"""
 
 from __future__ import annotations
 
+import array
+import heapq
+import io
 import itertools
+import json
+import mmap
 import pickle
+import threading
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar, overload
+from contextlib import suppress
+from typing import IO, Any, TypeVar, overload
+
+import numpy as np
+import xxhash
+from numpy.typing import DTypeLike, NDArray
+
+from mmaptool.errors import NoRoomError
+from mmaptool.store import fs
 
 Item = TypeVar("Item")
 
 MANY = 20_000  # fewer items than this take little memory as they are
-_CHUNK_ITEMS = 1024
+_CHUNK_ITEMS = 128
+_HASH_BYTES, _PLACE_BYTES = 16, 8
 
 
-class CompactList(Sequence[Item]):
-    """Its items are pickled and compressed, so it gives copies of them, and is best read in order."""
+class _Chunks:
+    """Lists, each pickled and compressed. The pickles are never any but our own."""
 
-    def __init__(self, items: Iterable[Item]) -> None:
-        self._chunks = list[bytes]()
-        self._length = 0
-        self._opened: tuple[int, list[Item]] = (-1, [])
-        for chunk in in_chunks(items):
-            self._chunks.append(zlib.compress(pickle.dumps(chunk), 1))
-            self._length += len(chunk)
+    def __init__(self, file: IO[bytes], edges: Sequence[int]) -> None:
+        self._file, self.edges, self._lock = file, edges, threading.Lock()
+        self._opened: tuple[int, list[Any]] = (-1, [])
+        weakref.finalize(self, file.close)
+
+    def packed(self, first: int, stop: int) -> bytes:
+        with self._lock:
+            self._file.seek(self.edges[first])
+            return self._file.read(self.edges[stop] - self.edges[first])
+
+    def open(self, number: int) -> list[Any]:
+        opened = self._opened
+        if opened[0] != number:
+            opened = self._opened = number, pickle.loads(zlib.decompress(self.packed(number, number + 1)))
+        return opened[1]
+
+
+class _StoredList(Sequence[Item]):
+    """It gives copies of its items, and is best read in order. A slice is a view."""
+
+    __slots__ = ("_chunks", "_places")
+
+    def __init__(self, chunks: _Chunks, places: range) -> None:
+        self._chunks, self._places = chunks, places
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._places)
 
     def __iter__(self) -> Iterator[Item]:
-        return itertools.chain.from_iterable(map(self._open, range(len(self._chunks))))
+        items = itertools.chain.from_iterable(map(self._chunks.open, self._numbers()))
+        skip = self._places.start % _CHUNK_ITEMS
+        return itertools.islice(items, skip, skip + len(self))
 
     @overload
     def __getitem__(self, index: int) -> Item: ...
     @overload
-    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: slice) -> Sequence[Item]: ...
     def __getitem__(self, index: int | slice) -> Any:
-        places = range(self._length)[index]
+        places = self._places[index]
         if isinstance(places, range):
-            return [self[place] for place in places]
+            assert places.step == 1
+            return _StoredList(self._chunks, places) if places else []
         number, place = divmod(places, _CHUNK_ITEMS)
-        opened = self._opened
-        if opened[0] != number:
-            opened = self._opened = number, self._open(number)
-        return opened[1][place]
+        return self._chunks.open(number)[place]
 
-    def _open(self, number: int) -> list[Item]:
-        return list(pickle.loads(zlib.decompress(self._chunks[number])))
+    def _numbers(self) -> range:
+        return range(self._places.start // _CHUNK_ITEMS, -(-self._places.stop // _CHUNK_ITEMS))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another machine is sent the chunks themselves."""
+        numbers, skip = self._numbers(), self._places.start % _CHUNK_ITEMS
+        edges = self._chunks.edges[numbers.start : numbers.stop + 1]
+        return _received, (self._chunks.packed(numbers.start, numbers.stop), edges, range(skip, skip + len(self)))
+
+
+def _received(packed: bytes, edges: Sequence[int], places: range) -> Sequence[Any]:
+    return _StoredList(_Chunks(io.BytesIO(packed), [edge - edges[0] for edge in edges]), places)
 
 
 def compact(items: Iterable[Item]) -> Sequence[Item]:
     """A plain list, unless the items are many."""
     items = iter(items)
-    first = list(itertools.islice(items, MANY))
-    return first if len(first) < MANY else CompactList(itertools.chain(first, items))
+    if len(first := list(itertools.islice(items, MANY))) < MANY:
+        return first
+    items, edges, length = itertools.chain(iter(first), items), array.array("q", [0]), 0
+    del first
+
+    def packed() -> Iterator[bytes]:
+        nonlocal length
+        for chunk in in_chunks(items):
+            yield (content := zlib.compress(pickle.dumps(chunk), 1))
+            edges.append(edges[-1] + len(content))
+            length += len(chunk)
+
+    return _StoredList(_Chunks(_temporary_file(packed()), edges), range(length))
 
 
-def in_chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
+def compact_array(items: Iterable[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """It can be written to. A long one is mapped, and so takes no private memory."""
+    chunks = (np.array(chunk, dtype) for chunk in in_chunks(items, MANY))
+    if len(first := next(chunks, np.empty(0, dtype))) < MANY:
+        return first
+    with _temporary_file(chunk.tobytes() for chunk in itertools.chain([first], chunks)) as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), dtype)
+
+
+def _temporary_file(pieces: Iterable[bytes]) -> IO[bytes]:
+    import tempfile
+
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        file.writelines(pieces)
+        file.flush()
+    except BaseException as error:
+        with suppress(OSError):
+            file.close()
+        if isinstance(error, OSError) and error.errno in fs.NO_ROOM:
+            cause = f"there is no room in {tempfile.gettempdir()} for the list of the input files: {error.strerror}"
+            raise NoRoomError(cause, "set TMPDIR to a folder on another disk") from error
+        raise
+    return file
+
+
+def in_sorted_order(items: Iterable[Any]) -> Iterator[Any]:
+    runs = compact(itertools.chain.from_iterable(map(sorted, in_chunks(items, MANY))))
+    return heapq.merge(*(runs[start : start + MANY] for start in range(0, len(runs), MANY)))
+
+
+class NameIndex:
+    """The places of many names, by their hashes, which are long enough never to be alike by chance."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        entries = (_hash(name) + place.to_bytes(_PLACE_BYTES, "big") for place, name in enumerate(names))
+        self._entries = compact_array(entries, f"S{_HASH_BYTES + _PLACE_BYTES}")
+        self._entries.sort()
+
+    def places(self, name: str) -> Iterator[int]:
+        """In order."""
+        key = _hash(name)
+        for number in range(self._entries.searchsorted(key), len(self._entries)):
+            entry = self._entries.item(number).ljust(self._entries.itemsize, b"\0")  # numpy drops the last zeros
+            if not entry.startswith(key):
+                break
+            yield int.from_bytes(entry[_HASH_BYTES:], "big")
+
+    def first(self, name: str) -> int | None:
+        return next(self.places(name), None)
+
+    def __contains__(self, name: str) -> bool:
+        return self.first(name) is not None
+
+
+def _hash(name: str) -> bytes:
+    return xxhash.xxh3_128_digest(name.encode(errors="surrogatepass"))
+
+
+def as_json(items: Iterable[Any]) -> Iterator[bytes]:
+    """What `json.dumps` gives for a list of them, piece by piece."""
+    yield b"["
+    for number, chunk in enumerate(in_chunks(items)):
+        yield b", " * (number > 0) + json.dumps(chunk)[1:-1].encode()
+    yield b"]"
+
+
+def checksum_of(pieces: Iterable[bytes]) -> str:
+    digest = xxhash.xxh3_128()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def in_chunks(items: Iterable[Item], length: int | None = None) -> Iterator[list[Item]]:
     items = iter(items)
-    return iter(lambda: list(itertools.islice(items, _CHUNK_ITEMS)), [])
+    return iter(lambda: list(itertools.islice(items, length or _CHUNK_ITEMS)), [])

@@ -152,17 +152,27 @@ def _remote_kind(path: PathName) -> str | None:
 
 
 def names(folder: PathName) -> list[str]:
-    """All that a folder holds, sorted. A path that is no folder holds nothing."""
+    return sorted(each_name(folder))
+
+
+def each_name(folder: PathName) -> Iterator[str]:
+    """All that a folder holds, in no order. A path that is no folder holds nothing."""
     if is_url(folder):
-        return sorted(objects.listing(str(folder)))
-    return sorted(os.listdir(folder)) if is_folder(folder) else []
+        yield from objects.listing(str(folder))
+    elif is_folder(folder):
+        with os.scandir(folder) as entries:
+            yield from (entry.name for entry in entries)
 
 
 def glob(pattern: str, under: PathName = "") -> list[str]:
-    """Sorted. `**` is any depth, no wildcard matches a leading dot, and `under` is taken literally."""
+    return sorted(each_match(pattern, under))
+
+
+def each_match(pattern: str, under: PathName = "") -> Iterator[str]:
+    """In no order. `**` is any depth, no wildcard matches a leading dot, and `under` is taken literally."""
     if is_url(under):
-        return sorted(set(objects.glob(str(under), pattern.split("/"))))
-    return sorted(patterns.iglob(join(patterns.escape(os.fspath(under)), pattern), recursive=True))
+        return iter(set(objects.glob(str(under), pattern.split("/"))))
+    return patterns.iglob(join(patterns.escape(os.fspath(under)), pattern), recursive=True)
 
 
 def list_ahead(folder: PathName) -> None:
@@ -268,9 +278,17 @@ def write(path: PathName, content: bytes, *, durably: bool = True) -> None:
     if not durably:
         Path(path).write_bytes(content)
         return
-    aside = Path(f"{os.fspath(path)}.new")
-    write_synced(aside, content)
-    publish([(aside, name(path))], parent(path))
+    with replacing(os.fspath(path)) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[IO[bytes]]:
+    """As a durable `write`, for content that is too long to hold."""
+    with creating(aside := path if is_url(path) else f"{path}.new") as file:
+        yield file
+    if aside != path:
+        publish([(Path(aside), name(path))], parent(path))
 
 
 def publish(files: Iterable[tuple[Path, str]], folder: PathName) -> None:
@@ -363,13 +381,3 @@ def sync_folder(folder: PathName) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def write_synced(path: PathName, content: bytes) -> None:
-    """A scratch file, which is yet to be published."""
-    if is_url(path):
-        write(path, content)
-        return
-    with builtins.open(path, "wb") as file:
-        file.write(content)
-        sync(file)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any, get_args
+from functools import partial
+from typing import IO, Any, get_args
 from urllib.parse import unquote
 
 import numpy as np
@@ -18,8 +18,8 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from mmaptool.errors import DamagedError, InputError, MmaptoolError, UsageError
 from mmaptool.store import fs
-from mmaptool.store.checksum import checksum_bytes
-from mmaptool.store.compact import in_chunks
+from mmaptool.store.checksum import RunningChecksum, checksum_bytes
+from mmaptool.store.compact import as_json
 from mmaptool.store.extents import Extent, Segment, StoredField
 from mmaptool.store.schema import BYTE_DTYPE, INDEX_DTYPE, FieldSpec, Kind, Role
 
@@ -42,9 +42,10 @@ _UNSAFE = re.compile(r"[^A-Za-z0-9_.-]|^[.-]|\.\Z")
 _RESERVED = re.compile(rf"(con|prn|aux|nul|com\d|lpt\d)(\..*)?|{re.escape(MANIFEST_NAME)}", re.IGNORECASE)
 _LONGEST_FOLDER = 96  # leaves room within the 260 characters of a Windows path
 _MARK = "\0inputs"  # stands for a list of inputs while the rest is dumped
-_LONG_LIST_BYTES = 2**16
+_PIECE_BYTES = 2**14  # of a line, which is long if it lists many inputs
 _INPUT = re.compile(rb'\[(\d+), "([0-9a-f]{32})"\]')
-_INPUTS = re.compile(rb'(?<=\}, "inputs": )\[\[[][\da-f", ]*"\]\]')
+_INPUTS_START = re.compile(rb'\}, "inputs": (?=\[\[\d+, "[0-9a-f]{32}"\])')
+_INPUTS_END = b'"]]'
 
 
 @dataclass(frozen=True)
@@ -77,20 +78,15 @@ class Shard:
 
 @dataclass(frozen=True)
 class InputList:
-    """A conversion's `[bytes, checksum]` for each input, kept as JSON: as objects, a million would take 200 MB."""
+    """A conversion's `[bytes, checksum]` for each input. There may be millions, so their JSON is got when needed."""
 
-    text: bytes | bytearray
-
-    @classmethod
-    def of(cls, inputs: Iterable[tuple[int, str]]) -> InputList:
-        text = bytearray(b"[")
-        for chunk in in_chunks(inputs):
-            text += b", " * (len(text) > 1) + json.dumps(chunk)[1:-1].encode()
-        text += b"]"
-        return cls(text)
+    pieces: Callable[[], Iterable[bytes]]
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        return ((int(match[1]), match[2].decode()) for match in _INPUT.finditer(self.text))
+        text = b""
+        for piece in self.pieces():
+            text = text[text.rfind(b"]") + 1 :] + piece
+            yield from ((int(size), checksum.decode()) for size, checksum in _INPUT.findall(text))
 
 
 @dataclass(frozen=True)
@@ -122,42 +118,49 @@ class Manifest:
             StoredField(spec, tuple(_segment(folder, spec, shard) for shard in self.shards)) for spec in self.fields
         ]
 
-    def to_json(self) -> bytes:
-        """One line for each field, shard and conversion."""
+    def to_json(self) -> Iterator[bytes]:
+        """One line for each field, shard and conversion, piece by piece."""
+        digest = RunningChecksum()
+        for piece in self._body():
+            digest.update(piece)
+            yield piece
+        yield _seal(digest.hexdigest())
+
+    def _body(self) -> Iterator[bytes]:
         lists = {
             "fields": map(field_to_dict, self.fields),
             "shards": map(asdict, self.shards),
             "conversions": self.conversions,
         }
-        content = io.BytesIO()
-        content.write(f'{{"format": "{FORMAT_NAME}", "version": {VERSION}, "rows": {self.rows},\n'.encode())
+        yield f'{{"format": "{FORMAT_NAME}", "version": {VERSION}, "rows": {self.rows},\n'.encode()
         for key, entries in lists.items():
-            content.write(f'"{key}": [\n'.encode())
+            yield f'"{key}": [\n'.encode()
             for number, entry in enumerate(entries):
-                content.writelines(itertools.chain([b",\n"] * (number > 0), _dumped(entry)))
-            content.write(b"\n],\n")
-        content.write(_seal(content.getvalue()))
-        return content.getvalue()
+                yield from itertools.chain([b",\n"] * (number > 0), _dumped(entry))
+            yield b"\n],\n"
 
 
-def _dumped(entry: Mapping[str, Any]) -> Iterable[bytes | bytearray]:
+def _dumped(entry: Mapping[str, Any]) -> Iterable[bytes]:
     if "categories" in entry:  # piece by piece is slower, but their names may take many MiB
         return map(str.encode, json.JSONEncoder().iterencode(entry))
     if "inputs" not in entry:
         return [json.dumps(entry).encode()]
     before, _, after = json.dumps({**entry, "inputs": _MARK}).encode().partition(json.dumps(_MARK).encode())
-    return [before, entry["inputs"].text, after]
+    return itertools.chain([before], entry["inputs"].pieces(), [after])
 
 
-def _seal(body: bytes) -> bytes:
-    return f'"xxh3_128": "{checksum_bytes(body)}"}}\n'.encode()
+def _seal(checksum: str) -> bytes:
+    return f'"xxh3_128": "{checksum}"}}\n'.encode()
 
 
 def is_unaltered(folder: fs.PathName, name: str = MANIFEST_NAME) -> bool:
     """Whether a manifest's last line is the checksum of the lines before it."""
-    content = fs.read(fs.join(folder, name)).replace(b"\r\n", b"\n")  # as git checks it out on Windows
-    last_line = content.rfind(b"\n", 0, -1) + 1
-    return content[last_line:] == _seal(content[:last_line])
+    digest, last = RunningChecksum(), b""
+    with fs.open(fs.join(folder, name)) as file:
+        while piece := file.readline(_PIECE_BYTES):
+            digest.update(last)
+            last = (piece + file.read(piece.endswith(b"\r"))).replace(b"\r\n", b"\n")  # as git checks it out on Windows
+    return last == _seal(digest.hexdigest())
 
 
 def is_dataset(folder: fs.PathName) -> bool:
@@ -171,7 +174,7 @@ def is_dataset(folder: fs.PathName) -> bool:
 def read_manifest(folder: fs.PathName, name: str = MANIFEST_NAME) -> Manifest:
     path = fs.join(folder, name)
     try:
-        document = _load(fs.read(path))
+        document = _load(path)
         _expect(document["format"] == FORMAT_NAME, f"its format is {document['format']!r}")
         version = _count(document["version"])
         if version <= VERSION:
@@ -187,23 +190,50 @@ def read_manifest(folder: fs.PathName, name: str = MANIFEST_NAME) -> Manifest:
     )
 
 
-def _load(content: bytes) -> Any:
-    """Long lists of inputs, as `to_json` writes them, are not parsed. Each leaves its number in their place."""
-    lifted: list[InputList] = []
-
-    def lift(match: re.Match[bytes]) -> bytes:
-        if match.end() - match.start() < _LONG_LIST_BYTES:
-            return match[0]
-        lifted.append(InputList(match[0]))
-        return json.dumps([_MARK, len(lifted) - 1]).encode()
-
-    document = json.loads(_INPUTS.sub(lift, content))
+def _load(path: str) -> Any:
+    content, lifted = _without_long_lists(path)
+    document = json.loads(content)
     is_ours = document["format"] == FORMAT_NAME and document["version"] == VERSION
     for conversion in document["conversions"] if is_ours else ():
         inputs = conversion["inputs"]
         _expect(isinstance(conversion["options"], dict) and isinstance(inputs, list), "bad conversions")
-        conversion["inputs"] = lifted[inputs[1]] if inputs[:1] == [_MARK] else InputList.of(inputs)
+        conversion["inputs"] = lifted[inputs[1]] if inputs[:1] == [_MARK] else InputList(partial(as_json, inputs))
     return document
+
+
+def _without_long_lists(path: str) -> tuple[bytearray, list[InputList]]:
+    """Long lists of inputs, as `to_json` writes them, stay in the file. Each leaves its number in their place."""
+    content, lifted, searched = bytearray(), list[InputList](), 0
+    with fs.open(path) as file:
+        while piece := file.readline(_PIECE_BYTES):
+            content += piece
+            if piece.endswith(b"\n"):
+                searched = len(content)
+            elif found := _INPUTS_START.search(content, max(searched, len(content) - 2 * _PIECE_BYTES)):
+                start = file.tell() - len(content) + found.end()
+                lifted.append(InputList(partial(_read_span, path, start, _pass_list(file, start))))
+                content[found.end() :] = json.dumps([_MARK, len(lifted) - 1]).encode()
+                searched = len(content)
+    return content, lifted
+
+
+def _pass_list(file: IO[bytes], start: int) -> int:
+    """Go to the end of the list of inputs that starts there."""
+    file.seek(start)
+    text = b""
+    while (end := text.find(_INPUTS_END)) < 0:
+        piece = file.read(_PIECE_BYTES)
+        _expect(bool(piece), "it ends within a list of inputs")
+        text = text[-len(_INPUTS_END) :] + piece
+    return file.seek(file.tell() - len(text) + end + len(_INPUTS_END))
+
+
+def _read_span(path: str, start: int, stop: int) -> Iterator[bytes]:
+    """Only a conversion comes back for it, and that holds the lock, so the file is still the same."""
+    with fs.open(path) as file:
+        file.seek(start)
+        for place in range(start, stop, _PIECE_BYTES):
+            yield file.read(min(_PIECE_BYTES, stop - place))
 
 
 def datasets_in(folder: fs.PathName) -> list[str]:

@@ -35,6 +35,7 @@ from mmaptool.inputs.samples.packed import Packed, walk
 from mmaptool.schema.rows import Request, Value
 from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_bytes
+from mmaptool.store.compact import compact
 from mmaptool.units import format_count
 
 _FIRST_FILES = 256  # that tell the two layouts apart
@@ -84,12 +85,12 @@ class ArchiveReader(Reader):
     def _labels(self, kind: type[Decoder]) -> Labels | None:
         if not self.options.labels:
             return None
-        files = [
+        files = compact(
             fs.join(item.path, packed.path)
             for item in self.among
             for packed in self._list_files([item])
             if _media_decoder(packed.suffix) is kind
-        ]
+        )
         return Labels([self.options.labels], files, self._decoders[kind].names(None), self.options)
 
     def categories(self) -> Mapping[str, tuple[str, ...]]:

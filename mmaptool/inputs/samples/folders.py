@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
+import itertools
+import operator
 import os
 import re
 import warnings
-from collections import Counter
-from collections.abc import Collection, Iterable, Set
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +20,7 @@ from mmaptool.inputs.splits import split_named
 from mmaptool.schema import Model
 from mmaptool.schema.rows import Value
 from mmaptool.store import fs
+from mmaptool.store.compact import compact, in_sorted_order
 
 Folder: TypeAlias = tuple[str, ...]
 Place: TypeAlias = tuple[str | None, str]  # the root that a file was found under, and its parent
@@ -30,7 +34,7 @@ class Classes:
     """Numbered in plain sorted order, as torchvision's ImageFolder numbers them."""
 
     names: tuple[str, ...] = ()
-    labels: dict[Folder, int] = field(default_factory=dict)
+    depth: int = 0  # of the folder that is named after the class
 
     @classmethod
     def of(cls, folders: Collection[Folder], model: Model | None) -> Classes:
@@ -42,23 +46,34 @@ class Classes:
         if any(len(folder) <= depth for folder in folders):
             warnings.warn("some files lie beside the class folders, so there is no label field", stacklevel=1)
             return cls()
-        # A name that is not UTF-8 could not be written to the manifest.
-        found = {folder: folder[depth].encode(errors="backslashreplace").decode() for folder in folders}
-        numbers = {name: number for number, name in enumerate(sorted(set(found.values())))}
-        return cls(tuple(numbers), {folder: numbers[name] for folder, name in found.items()})
+        return cls(tuple(_distinct(_class_name(folder, depth) for folder in folders)), depth)
+
+    def label(self, folder: Folder) -> int:
+        return bisect.bisect_left(self.names, _class_name(folder, self.depth))
 
     def members(self, folder: Folder) -> dict[str, Value]:
-        return {LABEL: np.array(self.labels[folder], np.int64)} if self.names else {}
+        return {LABEL: np.array(self.label(folder), np.int64)} if self.names else {}
 
     def categories(self) -> dict[str, tuple[str, ...]]:
         return {LABEL: self.names} if self.names else {}
 
 
+def _distinct(items: Iterable[Any]) -> Iterator[Any]:
+    """Sorted."""
+    return (item for item, _ in itertools.groupby(in_sorted_order(items)))
+
+
+def _class_name(folder: Folder, depth: int) -> str:
+    """A name that is not UTF-8 could not be written to the manifest."""
+    return folder[depth].encode(errors="backslashreplace").decode()
+
+
 def _class_depth(folders: Collection[Folder]) -> int | None:
     for depth in range(max(map(len, folders), default=0)):
-        names = {folder[depth] if len(folder) > depth else "" for folder in folders}
-        if len(names) > 1 and not _are_splits(names):
-            return depth
+        names = set[str]()
+        for name in (folder[depth] if len(folder) > depth else "" for folder in folders):
+            if name not in names and len(names := names | {name}) > 1 and not _are_splits(names):
+                return depth
     return None
 
 
@@ -79,36 +94,51 @@ def _known_depth(folders: Collection[Folder], known: Set[str], found: int | None
 
 def folder_of(path: str) -> Folder:
     """The names that lead to it, from wherever it is named."""
+    return _names_in(path if fs.is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path))
+
+
+@functools.lru_cache
+def _names_in(path: str) -> Folder:
     names: list[str] = []
     for name in fs.parts(fs.absolute(path)):
         names = names[:-1] if name == os.pardir else [*names, name]
     return tuple(names)
 
 
-def class_folders(places: Iterable[Place]) -> dict[Place, Folder]:
-    """Arguments that have subfolders in common are each a set of classes, and not one class."""
-    whole = {place: folder_of(place[1]) for place in places}
-    below = {(root, parent): folder[len(folder_of(root)) :] if root else () for (root, parent), folder in whole.items()}
-    if all(below.values()):
-        subfolders = Counter(name for _, name in {(root, folder[0]) for (root, _), folder in below.items()})
-        if len(subfolders) > 1 and max(subfolders.values()) > 1:
-            return below
-    return whole
+def class_folders(places: Sequence[Place]) -> Callable[[Place], Folder]:
+    """Gives the folders to find a class in. Arguments that have subfolders in common are each a set of classes."""
+    if all(map(_below_root, places)):
+        subfolders = _distinct((_below_root(place)[0], place[0]) for place in places)
+        roots = compact(sum(1 for _ in own) for _, own in itertools.groupby(subfolders, operator.itemgetter(0)))
+        if len(roots) > 1 and max(roots) > 1:
+            return _below_root
+    return _whole
+
+
+def _whole(place: Place) -> Folder:
+    return folder_of(place[1])
+
+
+def _below_root(place: Place) -> Folder:
+    return _whole(place)[len(folder_of(place[0])) :] if place[0] else ()
 
 
 def warn_of_pairs(folders: Iterable[Folder], first_step: str = "") -> None:
     """If two sibling folders are named like images and their masks."""
-    siblings: dict[Folder, set[str]] = {}
-    for folder in folders:
-        for depth, name in enumerate(folder):
-            siblings.setdefault(folder[:depth], set()).add(name)
-    for _, names in sorted(siblings.items()):
-        masks = sorted(filter(MASK_NAME.search, names))
-        images = sorted(filter(_IMAGE_NAME.search, names.difference(masks)))
-        if images and masks:
+    suspects = in_sorted_order(
+        (folder[:depth], name, is_mask)
+        for folder in folders
+        for depth, name in enumerate(folder)
+        if (is_mask := bool(MASK_NAME.search(name))) or _IMAGE_NAME.search(name)
+    )
+    for _, siblings in itertools.groupby(suspects, operator.itemgetter(0)):
+        first: dict[bool, str] = {}
+        for _, name, is_mask in siblings:
+            first.setdefault(is_mask, name)
+        if (images := first.get(False)) and (masks := first.get(True)):
             warnings.warn(
-                f"the files of {images[0]}/ and {masks[0]}/ become separate rows, as those of classes do; to pair "
-                f"them by name, {first_step}give --field {images[0]} --field {masks[0]}:mask",
+                f"the files of {images}/ and {masks}/ become separate rows, as those of classes do; to pair "
+                f"them by name, {first_step}give --field {images} --field {masks}:mask",
                 stacklevel=1,
             )
             return

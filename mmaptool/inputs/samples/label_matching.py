@@ -2,37 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
-
-import numpy as np
-import xxhash
+from collections.abc import Mapping, Sequence
 
 from mmaptool.errors import InputError
 from mmaptool.store import fs
+from mmaptool.store.compact import NameIndex
 
 NO_FILE, SEVERAL_FILES = -1, -2
 _USUAL_COLUMN = "file_name"  # Hugging Face's
-
-
-class NameIndex:
-    """The places of many names, by their hashes, in 16 bytes each."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        hashes = np.fromiter(map(_hash, names), np.uint64)
-        self._places = np.argsort(hashes, kind="stable")
-        self._hashes = hashes[self._places]
-
-    def find(self, name: str) -> Sequence[int]:
-        """Two at most."""
-        key = np.uint64(_hash(name))
-        start, stop = self._hashes.searchsorted(key), self._hashes.searchsorted(key, "right")
-        return list(self._places[start:stop][:2].tolist())
-
-
-def _hash(name: str) -> int:
-    return xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass"))
 
 
 def _normal(path: str) -> str:
@@ -53,7 +33,7 @@ class FileFinder:
         readings = [(whole, 0), *[(name, name.count("/") + 1)] * (not self._exact)]
         for is_bare in (False, True):
             for path, depth in readings:
-                if found := self._index(depth, is_bare).find(path):
+                if found := [*itertools.islice(self._index(depth, is_bare).places(path), 2)]:
                     return found[0] if len(found) == 1 else SEVERAL_FILES, is_bare
         return NO_FILE, False
 
@@ -69,7 +49,7 @@ class FileFinder:
     def _ends_like_a_file(self, cell: str | None) -> bool:
         """So that no index is made for each depth of a column of links, say."""
         name = posixpath.basename(_normal(cell.strip() if cell else ""))
-        return any(self._index(1, is_bare).find(name) for is_bare in (False, True))
+        return any(name in self._index(1, is_bare) for is_bare in (False, True))
 
     def choose_column(self, table: str, columns: Mapping[str, Sequence[str | None]]) -> str:
         """The one that names the most files, from a table's first rows."""

@@ -1,7 +1,7 @@
 """`--labels`, and a folder's own metadata.csv: tables with a row for each file, whose other columns become fields.
 
 One pass finds each file's row. The cells are then handed on as they were read, so that they get their types as those of
-any table do. Memory grows with the number of files, and not with the size of the tables.
+any table do. Memory grows with neither the number of files nor the size of the tables.
 """
 
 from __future__ import annotations
@@ -14,17 +14,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mmaptool.errors import InputError, UsageError
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Block, Sample
-from mmaptool.inputs.samples.label_matching import NO_FILE, SEVERAL_FILES, FileFinder, NameIndex
+from mmaptool.inputs.samples.label_matching import NO_FILE, SEVERAL_FILES, FileFinder
 from mmaptool.inputs.samples.label_table import SpilledTable, as_text, read_table
 from mmaptool.schema.picks import mentioned
 from mmaptool.schema.rows import Records, Request, TableRow, unique_names
 from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_file
+from mmaptool.store.compact import NameIndex, compact, compact_array, in_chunks
 from mmaptool.units import MiB
 
 TABLE_MEMORY = 48 * MiB  # pyarrow's own, and a block that is being parsed
@@ -46,10 +45,9 @@ class _Table(NamedTuple):
 
 
 class _Unmatched(NamedTuple):
-    """A run of rows that get no file."""
+    """A row that gets no file."""
 
-    start: int
-    stop: int
+    number: int
     problem: int
 
 
@@ -59,14 +57,17 @@ class Labels:
         self._options = options
         self.checksums = [checksum_file(path) for path in paths]
         self._places = NameIndex(files)
-        self._numbers = np.full(len(files), -1)
-        # What --skip-bad leaves out is told with the file of the row above, and so just once, however files are split.
-        self._skipped: dict[int, list[_Unmatched | InputError]] = {}
+        self._numbers = compact_array(itertools.repeat(-1, len(files)), "int64")
         self._tables: list[_Table] = []
         self._spilled: dict[object, SpilledTable] = {}
         self._hint = "add a row for it, or leave out such files with --skip-bad"
         self._optional: set[str] = set()  # such as pandas' index
-        columns = self._match(paths, FileFinder(files, exact=not options.labels))
+        self._columns: dict[str, None] = {}
+        # What --skip-bad leaves out is told with the file of the row above, and so just once, however files are split.
+        self._skipped = compact(self._match(paths, FileFinder(files, exact=not options.labels)))
+        self._skipped_below = NameIndex(str(above) for above, _ in self._skipped)
+        parents = {name[:end] for name in self._columns for end, mark in enumerate(name) if mark == "."}
+        columns = [name for name in self._columns if name not in parents]  # a `meta` that is null, beside `meta.url`
         hidden, asked = self._optional | {table.key for table in self._tables}, mentioned(options.field)
         kept = [name for name in columns if name not in hidden or (name in asked and name not in own)]
         self._renamed = dict(zip(kept, unique_names([*own, *kept])[len(own) :], strict=True))
@@ -75,9 +76,8 @@ class Labels:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_spilled": {}}
 
-    def _match(self, paths: Sequence[str], finder: FileFinder) -> list[str]:
-        """Find each row's file. Gives the names of the columns."""
-        columns: dict[str, None] = {}
+    def _match(self, paths: Sequence[str], finder: FileFinder) -> Iterator[tuple[int, _Unmatched | InputError]]:
+        """Find each row's file. Gives the rows that are left out, each with the place of the file above it."""
         number = above = 0
         for path in paths:
             key, folder = finder.choose_column(path, _first_cells(path, self._options)), fs.absolute(fs.parent(path))
@@ -85,38 +85,28 @@ class Labels:
             if finder.find(key, folder)[0] != NO_FILE:
                 self._hint = "if its first line is no header, add --no-header"
             for rows in read_table(path, self._options, Request(frozenset([key]), text=frozenset([key]))):
-                columns |= dict.fromkeys(rows.names)
+                self._columns |= dict.fromkeys(rows.names)
                 self._optional |= rows.optional
                 for fault in rows.faults:
                     self._options.skip(fault)
-                    self._skipped.setdefault(above, []).append(fault)
+                    yield above, fault
                 for row, cell in enumerate(as_text(rows, key)):
                     place, _ = finder.find(cell, folder)
                     if place >= 0 and self._numbers[place] < 0:
                         self._numbers[above := place] = number + row
                     elif self._options.skip_bad and place != SEVERAL_FILES:
-                        self._note(above, number + row, _REPEATED if place >= 0 else place)
+                        yield above, _Unmatched(number + row, _REPEATED if place >= 0 else place)
                     else:
                         raise _unmatched(rows.locate(row), cell, _REPEATED if place >= 0 else place)
                 number += rows.count
-        parents = {name[:end] for name in columns for end, mark in enumerate(name) if mark == "."}
-        return [name for name in columns if name not in parents]  # a `meta` that is null, beside `meta.url`
-
-    def _note(self, above: int, number: int, problem: int) -> None:
-        runs = self._skipped.setdefault(above, [])
-        last = runs[-1] if runs else None
-        if isinstance(last, _Unmatched) and (last.stop, last.problem) == (number, problem):
-            runs[-1] = last._replace(stop=number + 1)
-        else:
-            runs.append(_Unmatched(number, number + 1, problem))
 
     def number_of(self, path: str) -> int:
         """Of the file's row, or -1."""
-        return int(self._numbers[self._places.find(path)[0]])
+        return int(self._numbers[next(self._places.places(path))])
 
     def attach(self, sample: Sample, path: str, request: Request) -> Iterator[Block | Sample]:
         """A file's sample with its row, and then any rows below that are left out."""
-        place = self._places.find(path)[0]
+        place = next(self._places.places(path))
         number, names = int(self._numbers[place]), (*sample.members, *self.names)
         if number < 0:
             tables = self._tables[0].path if len(self._tables) == 1 else f"any {fs.name(self._tables[0].path)}"
@@ -125,18 +115,16 @@ class Labels:
         else:
             where = f"{sample.where} in {self._table_of(number).path}"
             yield sample._replace(where=where, row=self._row(number, request)._replace(names=names))
-        faults = itertools.chain.from_iterable(self._faults(each) for each in self._skipped.get(place, ()))
-        while some := list(itertools.islice(faults, _FAULTS_AT_ONCE)):
+        faults = (self._fault(self._skipped[each][1]) for each in self._skipped_below.places(str(place)))
+        for some in in_chunks(faults, _FAULTS_AT_ONCE):
             yield Block(functools.partial(Records, 0, (), {}, str, some), 0, 0, _FAULTS_AT_ONCE * len(some))
 
-    def _faults(self, skipped: _Unmatched | InputError) -> Iterator[InputError]:
+    def _fault(self, skipped: _Unmatched | InputError) -> InputError:
         if isinstance(skipped, InputError):
-            yield skipped
-            return
-        for number in range(skipped.start, skipped.stop):
-            (rows, row, *_), table = self._row(number, None), self._table_of(number)
-            cell = as_text(rows, table.key, slice(row, row + 1))[0]
-            yield _unmatched(f"{table.path}, row {number - table.first}", cell, skipped.problem)
+            return skipped
+        (rows, row, *_), table = self._row(skipped.number, None), self._table_of(skipped.number)
+        cell = as_text(rows, table.key, slice(row, row + 1))[0]
+        return _unmatched(f"{table.path}, row {skipped.number - table.first}", cell, skipped.problem)
 
     def _table_of(self, number: int) -> _Table:
         return self._tables[bisect.bisect_right(self._tables, number, key=lambda table: table.first) - 1]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import json
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mmaptool.inputs.options import ReadOptions
@@ -17,7 +17,7 @@ from mmaptool.inputs.samples.pairs import Pairing
 from mmaptool.schema.picks import mentioned
 from mmaptool.schema.rows import Request
 from mmaptool.store import fs
-from mmaptool.store.checksum import checksum_bytes
+from mmaptool.store.compact import NameIndex, as_json, checksum_of, compact
 
 
 class MediaReader(WholeFileReader):
@@ -37,7 +37,7 @@ class MediaReader(WholeFileReader):
 
     def _rows_among(self, inputs: Sequence[Input]) -> Sequence[Input]:
         """A pair's first file stands for it."""
-        return [item for item in inputs if item.path in self._pairing.pairs] if self._pairing else inputs
+        return compact(filter(self._pairing.pair, inputs)) if self._pairing else inputs
 
     @functools.cached_property
     def _labels(self) -> Labels | None:
@@ -45,16 +45,14 @@ class MediaReader(WholeFileReader):
             return None
         names: Sequence[str | None] = self._pairing.names if self._pairing else [None]
         members = [member for name in names for member in self._decoder.names(name)]
-        return Labels(sorted(self._tables), [item.path for item in self._rows_among(self.among)], members, self.options)
+        files = compact(item.path for item in self._rows_among(self.among))
+        return Labels(sorted(self._tables), files, members, self.options)
 
     @functools.cached_property
-    def _folders(self) -> dict[Place, Folder]:
-        if self._pairing:
-            rows = self._rows_among(self.among)
-            return {(item.root, fs.parent(item.path)): self._pairing.pairs[item.path].folder for item in rows}
-        folders = class_folders({(item.root, fs.parent(item.path)) for item in self.among})
-        warn_of_pairs(folder_of(parent) for _, parent in folders)
-        return folders
+    def _folder_at(self) -> Callable[[Place], Folder]:
+        places = compact(place for place, _ in itertools.groupby(map(_place_of, self.among)))
+        warn_of_pairs(folder_of(parent) for _, parent in places)
+        return class_folders(places)
 
     @functools.cached_property
     def _classes(self) -> Classes:
@@ -62,40 +60,44 @@ class MediaReader(WholeFileReader):
             return Classes()
         if self._pairing and (LABEL in self._pairing.names or LABEL not in mentioned(self.options.field)):
             return Classes()
-        return Classes.of(set(self._folders.values()), self.options.model)
+        folders = map(self._folder, self._rows_among(self.among))
+        return Classes.of(compact(folder for folder, _ in itertools.groupby(folders)), self.options.model)
 
     def _folder(self, item: Input) -> Folder:
-        return self._folders[item.root, fs.parent(item.path)]
+        pair = self._pairing and self._pairing.pair(item)
+        return pair.folder if pair else self._folder_at(_place_of(item))
 
     def categories(self) -> Mapping[str, tuple[str, ...]]:
         return self._classes.categories()
 
     def recipe(self) -> Mapping[str, Any]:
         """Moving or renaming a file can change the dataset, though no file's content does."""
-        rows, labels, recipe = self._rows_among(self.inputs), list[object](), {}
+        rows, labels, recipe = self._rows_among(self.inputs), list[Iterable[object]](), {}
         if self._classes.names:
-            labels += [self._classes.names, [self._classes.labels[self._folder(item)] for item in rows]]
-        if self._labels:
-            labels += [self._labels.checksums, [self._labels.number_of(item.path) for item in rows]]
+            labels += [self._classes.names, (self._classes.label(self._folder(item)) for item in rows)]
+        if table := self._labels:
+            labels += [table.checksums, (table.number_of(item.path) for item in rows)]
         if labels:
-            recipe["labels"] = checksum_bytes(json.dumps(labels).encode())
+            lists = (itertools.chain([b", " if place else b"["], as_json(each)) for place, each in enumerate(labels))
+            recipe["labels"] = checksum_of(itertools.chain(*lists, [b"]"]))
         if self._pairing:
-            places = {item.path: place for place, item in enumerate(self.inputs)}
-            pairs = [[places.get(each.path) for each in self._pairing.pairs[item.path].files.values()] for item in rows]
-            recipe["pairs"] = checksum_bytes(json.dumps(pairs).encode())
+            index = NameIndex(item.path for item in self.inputs)
+            pairs = (pair.files.values() for pair in map(self._pairing.pair, rows) if pair)
+            places = ([max(index.places(each.path), default=None) for each in files] for files in pairs)
+            recipe["pairs"] = checksum_of(as_json(places))
         return recipe
 
     def cut(self, item: Input, request: Request) -> Outline:
         if not self._pairing:
             return Outline([Piece(item, item.size, 1)])
-        pair = self._pairing.pairs.get(item.path)
-        return Outline([Piece(item, sum(each.size for each in pair.files.values()), 1)] if pair else [])
+        pair = self._pairing.pair(item)
+        return Outline([Piece(item, sum(each.size for each in pair.files.values()), 1, detail=pair)] if pair else [])
 
     def blocks(self, piece: Piece, request: Request) -> Iterator[Block | Sample]:
         item, damage = piece.item, None
         members: Members = {}
         if self._pairing:
-            files, _, damage = self._pairing.pairs[item.path]
+            files, _, damage = piece.detail
             encoded = {name: Encoded(each.path, each.path) for name, each in files.items()}
             stand_in = Encoded(item.path, item.path)  # for a missing file, so that the sample still names every field
             for name in self._pairing.names:
@@ -106,3 +108,7 @@ class MediaReader(WholeFileReader):
             members |= self._classes.members(self._folder(item))
         sample = Sample(item.path, piece.size, members, damage)
         yield from self._labels.attach(sample, item.path, request) if self._labels else [sample]
+
+
+def _place_of(item: Input) -> Place:
+    return item.root, fs.parent(item.path)

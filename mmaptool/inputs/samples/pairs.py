@@ -6,15 +6,16 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mmaptool.errors import InputError
+from mmaptool.inputs.finding import folders_of, shared_start
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.samples.folders import Folder, folder_of
 from mmaptool.schema.picks import mentioned
 from mmaptool.store import fs
+from mmaptool.store.compact import NameIndex, compact, in_sorted_order
 from mmaptool.units import format_count
 
 
@@ -24,74 +25,76 @@ class Pair(NamedTuple):
     damage: InputError | None
 
 
-@dataclass(frozen=True)
+class _File(NamedTuple):
+    """Sorted, those of a pair come together."""
+
+    folder: Folder
+    stem: str
+    side: int  # the place of its folder's name among those of the fields
+    place: int  # among the inputs
+    item: Input
+
+
 class Pairing:
-    names: Sequence[str]
-    pairs: Mapping[str, Pair]  # by the path of the first of their files
+    def __init__(self, names: Sequence[str], pairs: Sequence[Pair]) -> None:
+        self.names, self._pairs = names, pairs
+        self._places = NameIndex(next(iter(pair.files.values())).path for pair in pairs)
+
+    def pair(self, item: Input) -> Pair | None:
+        """The one that this is the first file of."""
+        return next((self._pairs[place] for place in self._places.places(item.path)), None)
 
     @classmethod
     def of(cls, inputs: Sequence[Input], arguments: Sequence[str], noun: str) -> Pairing | None:
         """If --field names folders, and not the fields that the files have on their own, such as `noun`."""
         if not arguments:
             return None
-        folders = {parent: folder_of(parent) for parent in {fs.parent(item.path) for item in inputs}}
-        shared = _count_shared(folders.values())
-        known, asked = {name for folder in folders.values() for name in folder[shared:]}, mentioned(arguments)
+        folders, asked = compact(map(folder_of, folders_of(inputs))), mentioned(arguments)
+        shared = len(shared_start(folders))
+        known = {name for folder in folders for name in folder[shared:] if name in asked}
         names = [name for name in asked if name in known]
         if names in ([], [noun], ["label"]) or (noun in asked and noun not in known):
             return None
         names.sort(key=lambda name: any(each.endswith(f"{name}:mask") for each in arguments))
-        sides: dict[str, list[tuple[Folder, Input]]] = {name: [] for name in names}
-        others = []
-        for item in inputs:
-            folder = folders[fs.parent(item.path)]
-            place = next((place for place in range(shared, len(folder)) if folder[place] in sides), None)
-            if place is not None:
-                sides[folder[place]].append((folder[:place] + folder[place + 1 :], item))
-            else:
-                others.append(item.path)
-        if others:
-            left_out = format_count(len(others), "file")
-            warnings.warn(f"{left_out} of other folders left out, such as {others[0]}", stacklevel=1)
-        groups = _group(sides, endings=False)
-        if all(len(group) < len(names) for group in groups.values()):
-            groups = _group(sides, endings=True)
-        pairs = [_pair(group, folder, names) for (folder, _), group in groups.items()]
-        return cls(names, {next(iter(pair.files.values())).path: pair for pair in pairs})
+        files = compact(_files(inputs, names, shared))
+        if not any(len(group) >= len(names) for group in _groups(files)):
+            # What all the names in a folder end in does not count, so that 1.jpg goes with 1_mask.png.
+            endings = [_shared_ending(each.stem for each in files if each.side == side) for side in range(len(names))]
+            files = compact(each._replace(stem=each.stem.removesuffix(endings[each.side])) for each in files)
+        pairs = in_sorted_order((group[0].place, _pair(group, names)) for group in _groups(files))
+        return cls(names, compact(pair for _, pair in pairs))
 
 
-def _group(
-    sides: Mapping[str, Sequence[tuple[Folder, Input]]], *, endings: bool
-) -> dict[tuple[Folder, str], list[tuple[str, Input]]]:
-    """With `endings`, what all the names in a folder end in does not count, so that 1.jpg goes with 1_mask.png."""
-    groups: dict[tuple[Folder, str], list[tuple[str, Input]]] = {}
-    for name, files in sides.items():
-        stems = [os.path.splitext(fs.name(item.path))[0] for _, item in files]
-        ending = _shared_ending(stems) if endings and stems else ""
-        for (folder, item), stem in zip(files, stems, strict=True):
-            groups.setdefault((folder, stem.removesuffix(ending)), []).append((name, item))
-    return groups
+def _files(inputs: Iterable[Input], names: Sequence[str], shared: int) -> Iterator[_File]:
+    others, example = 0, None
+    for place, item in enumerate(inputs):
+        folder = folder_of(fs.parent(item.path))
+        if (depth := next((each for each in range(shared, len(folder)) if folder[each] in names), None)) is None:
+            others, example = others + 1, example or item.path
+        else:
+            stem = os.path.splitext(fs.name(item.path))[0]
+            yield _File(folder[:depth] + folder[depth + 1 :], stem, names.index(folder[depth]), place, item)
+    if others:
+        warnings.warn(f"{format_count(others, 'file')} of other folders left out, such as {example}", stacklevel=1)
 
 
-def _shared_ending(stems: Sequence[str]) -> str:
-    shared = _count_shared(stem[::-1] for stem in stems)
-    word = re.search(r"[-_. ][A-Za-z].*", stems[0][len(stems[0]) - shared :])
+def _groups(files: Iterable[_File]) -> Iterator[list[_File]]:
+    return (list(group) for _, group in itertools.groupby(in_sorted_order(files), lambda each: each[:2]))
+
+
+def _shared_ending(stems: Iterable[str]) -> str:
+    word = re.search(r"[-_. ][A-Za-z].*", "".join(reversed(shared_start(stem[::-1] for stem in stems))))
     return word[0] if word else ""
 
 
-def _count_shared(sequences: Iterable[Sequence[str]]) -> int:
-    """How many items they all start with."""
-    return sum(1 for _ in itertools.takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False)))
-
-
-def _pair(group: Sequence[tuple[str, Input]], folder: Folder, names: Sequence[str]) -> Pair:
+def _pair(group: Sequence[_File], names: Sequence[str]) -> Pair:
     files: dict[str, Input] = {}
     damage = None
-    for name, item in group:
+    for name, item in ((names[each.side], each.item) for each in group):
         if files.setdefault(name, item) is not item:
             cause = f"{files[name].path}: {item.path} has the same name, so it is not known which one to pair"
             damage = InputError(cause, "keep one of them, or leave out both with --skip-bad")
     if missing := [name for name in names if name not in files]:
-        cause = f"{group[0][1].path}: {missing[0]}/ has no file of this name"
+        cause = f"{group[0].item.path}: {missing[0]}/ has no file of this name"
         damage = InputError(cause, "add it, or leave out such files with --skip-bad")
-    return Pair(files, folder, damage)
+    return Pair(files, group[0].folder, damage)

@@ -20,6 +20,7 @@ from mmaptool.inputs.tables.csv_sample import looks_like_table
 from mmaptool.inputs.tables.csv_totals import without_totals
 from mmaptool.inputs.tables.text_file import BLOCK_BYTES, MAX_RECORD_BYTES, SAMPLE_BYTES, Text, TextFile
 from mmaptool.schema.rows import Records, Request, WrongGuess
+from mmaptool.store.compact import compact
 from mmaptool.units import MiB
 
 
@@ -37,7 +38,7 @@ class CsvReader(TableReader):
 
     @functools.cached_property
     def _agreement(self) -> Agreement:
-        return Agreement([item.path for item in self.among if item.format.name == "csv"], self.options)
+        return Agreement(compact(item.path for item in self.among if item.format.name == "csv"), self.options)
 
     def _dialect(self, file: TextFile) -> Dialect:
         dialect = self._agreement.dialect(file.path)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,8 +16,8 @@ from mmaptool.inputs.lakehouse import hides_partitions
 from mmaptool.inputs.reader import Input
 from mmaptool.schema.rows import Records, Request
 from mmaptool.store import fs
-from mmaptool.store.checksum import checksum_bytes
 from mmaptool.store.columns import Ragged
+from mmaptool.store.compact import as_json, checksum_of
 
 if TYPE_CHECKING:
     from mmaptool.schema.cells import Cells
@@ -44,9 +43,9 @@ class Partitions:
         """So that the same files in renamed folders are other input."""
         if self._outer.issuperset(self.names):
             return {}
-        values = [_values(fs.parent(item.path)) for item in inputs]
-        inner = [{name: text for name, text in each.items() if name not in self._outer} for each in values]
-        return {"partitions": checksum_bytes(json.dumps(inner).encode())}
+        values = (_values(fs.parent(item.path)) for item in inputs)
+        inner = ({name: text for name, text in each.items() if name not in self._outer} for each in values)
+        return {"partitions": checksum_of(as_json(inner))}
 
     def added_to(self, rows: Records, path: str, request: Request) -> Records:
         """A column that the file holds too, as polars writes them, is the file's."""
