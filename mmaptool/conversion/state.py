@@ -183,7 +183,7 @@ def busy(output: str) -> MmaptoolError:
 
 def _acquire(path: Path, output: str) -> IO[bytes]:
     while True:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        fs.make_folder(path.parent)
         lock = path.open("a+b")
         if not try_lock(lock):
             lock.close()

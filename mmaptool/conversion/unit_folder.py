@@ -100,7 +100,7 @@ def open_unit_folder(path: str) -> Iterator[UnitFolder]:
             (scratch / fs.name(path)).mkdir()
             yield BucketFolder(scratch / fs.name(path), path)
         return
-    Path(path).mkdir(exist_ok=True)
+    fs.make_folder(path)
     with Path(path, JOURNAL_NAME).open("a+b") as file:
         while not try_lock(file):  # another runs it, such as a worker that the scheduler has wrongly given up for dead
             time.sleep(_LOCK_POLL_SECONDS)
