@@ -54,7 +54,7 @@ def convert(
     but for `warnings`, which are Python's own here.
     """
     arguments = inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
-    return convert_with_progress(compact(map(os.fspath, arguments)), output, options, no_progress)
+    return convert_with_progress(compact(os.fspath(each) for each in arguments), output, options, no_progress)
 
 
 @fs.remembering()

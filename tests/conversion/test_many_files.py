@@ -19,7 +19,7 @@ import mmaptool
 from tests.conversion.helpers import manifest_of, saved, snapshot
 from tests.support import invoke, linux_only, private_tmpfs, run
 
-FEW, MORE = 150, 450
+FEW, MORE = 300, 400
 
 
 def make(folder, count):
@@ -138,7 +138,7 @@ def test_memory_does_not_grow_with_the_files(tmp_path, as_if_many, fill):
         calls = [convert, convert, partial(convert, append=True), partial(mmaptool.open, out)]
         return np.array([peak_of(call) for call in calls])
 
-    as_if_many(many=64, chunk=8)
+    as_if_many(many=64, chunk=4)
     peaks(2)  # for the imports
     few, many = peaks(FEW), peaks(FEW + MORE)
     assert ((many - few) / MORE < [300, 300, 300, 20]).all()  # bytes; chunks this small cost about 100
