@@ -93,7 +93,8 @@ class OutputTarget(ABC):
 
 def state_folder_in(root: str, name: str) -> str:
     """A URL wherever files are best written whole: in a bucket, be it mounted or not."""
-    is_mounted = not fs.is_url(root) and (found := filesystem_of(root)) and found.medium == "bucket"
+    may_be_mounted = not fs.is_url(root) and os.name != "nt"  # where no type tells, and asking wakes every drive
+    is_mounted = may_be_mounted and (found := filesystem_of(root)) and found.medium == "bucket"
     return fs.join(urls.MOUNT + root if is_mounted else root, name)
 
 
