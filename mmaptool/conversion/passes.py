@@ -15,6 +15,7 @@ from typing import Any
 
 from mmaptool.conversion import planning, shuffle
 from mmaptool.conversion.carrying import carry_over
+from mmaptool.conversion.heap import trim_heap
 from mmaptool.conversion.planning import Estimate
 from mmaptool.conversion.report import Account, Conversion, DiskRoom, Skips
 from mmaptool.conversion.target import OutputTarget, Staged, default_shard_bytes
@@ -177,6 +178,7 @@ class Passes:
         folder, shards = self._run(activity, stage, {"": self._cut(parts, stage.layout, estimate)})
         self._drop_scratch()
         self._scratch = folder
+        trim_heap()  # the next pass has blocks of other sizes
         return Manifest(stage.layout.fields, tuple(shards[""])).locate(self._work)
 
     def _split(self, rows: int) -> dict[str, range]:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import logging
-import sys
 import threading
 import warnings
 from collections import deque
@@ -14,6 +11,7 @@ from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecu
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from mmaptool.conversion.heap import give_back_memory
 from mmaptool.conversion.options import RunOptions
 from mmaptool.errors import UsageError
 from mmaptool.inputs.source import Part, Source
@@ -29,7 +27,6 @@ Progress = Callable[[str, int], Callable[[int], None]]
 DEFAULT_MAX_MEMORY = 256 * MiB
 _INTERPRETER_MEMORY = 32 * MiB  # CPython with numpy and the command line, measured at 27
 _DOWNLOAD_MEMORY = 8 * MiB  # a reply, and what is read ahead
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _log = logging.getLogger(__name__)
 
 
@@ -130,7 +127,7 @@ class Workers:
                     raise self._refusal(need, source.base_memory + need.memory) from None
                 # With some to spare, or records that grow longer would each start another attempt.
                 self._longest = NeedsMemory(need.what, max(need.memory, min(most, allowed * 3 // 2)))
-            _give_back_memory()
+            give_back_memory()
         return attempt(*arguments)
 
     def _refusal(self, need: NeedsMemory, memory: int) -> UsageError:
@@ -194,15 +191,6 @@ class Workers:
 
     def close(self) -> None:
         pass
-
-
-def _give_back_memory() -> None:
-    """The failed attempt's frames hold the record. And glibc keeps freed blocks of up to 32 MiB for each thread."""
-    gc.collect()
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 4 * MiB)
-        libc.mallopt(_M_TRIM_THRESHOLD, 8 * MiB)
-        libc.malloc_trim(0)
 
 
 def _apply(function: Callable[[Part], Result], part: Part, pool: TaskPool) -> Result:
