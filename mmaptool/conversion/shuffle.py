@@ -31,6 +31,7 @@ from mmaptool.units import MiB
 RUN_BYTES = 16 * MiB
 RUN_ROWS = 2**19  # a permutation takes eight bytes a row
 FAN_IN = 512  # keeps each read of a merge to 32 KiB or more, on average
+_WRITTEN_BYTES = 1 * MiB  # of a run's fixed rows at a time, so that they are never held twice
 
 
 def shuffling_memory(fields: Sequence[FieldSpec]) -> int:
@@ -44,12 +45,17 @@ def _generator(*key: int) -> np.random.RandomState:
     return np.random.RandomState(np.random.PCG64(np.random.SeedSequence(key[0], spawn_key=key[1:])))
 
 
+def _inverse(places: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For each place, the row that goes there."""
+    order = np.empty_like(places)
+    order[places] = np.arange(len(places))
+    return order
+
+
 def _scattered(pieces: Iterable[Column], places: NDArray[np.int64], spec: FieldSpec) -> Column:
     """The pieces' rows, each at its place. Fixed rows go straight there, so that they are held only once."""
     if spec.kind != "fixed":
-        order = np.empty_like(places)
-        order[places] = np.arange(len(places))
-        return concatenate(list(pieces))[order]
+        return concatenate(list(pieces))[_inverse(places)]
     rows = allocate((len(places), *spec.fixed_shape), spec.dtype)
     start = 0
     for piece in pieces:
@@ -69,7 +75,11 @@ class RunWriter(ShardWriter):
     def __init__(self, seed: int, layout: ShardLayout, stem: Path, resume: ShardProgress | None) -> None:
         super().__init__(layout, stem)
         self._key = seed, 0, int(stem.parent.name), int(stem.name)
-        self._held: dict[str, list[Column]] = {spec.name: [] for spec in layout.fields}
+        most = layout.rows_per_shard(layout.row_bytes)
+        self._fixed = {
+            spec.name: allocate((most, *spec.fixed_shape), spec.dtype) for spec in layout.fields if spec.kind == "fixed"
+        }
+        self._ragged: dict[str, list[Column]] = {spec.name: [] for spec in layout.fields if spec.kind != "fixed"}
         self._held_bytes = 0
 
     @property
@@ -83,7 +93,10 @@ class RunWriter(ShardWriter):
                 "a text file is one document: cut it into several, or shuffle its windows when you read them",
             )
         for name, column in columns.items():
-            self._held[name].append(column)
+            if name in self._fixed:
+                self._fixed[name][self.rows : self.rows + len(column)] = column
+            else:
+                self._ragged[name].append(column)
         self._held_bytes += count_bytes(columns)
         self.rows += count_rows(columns)
 
@@ -92,9 +105,14 @@ class RunWriter(ShardWriter):
 
     def finish(self) -> Shard:
         rows = self.rows
-        places = _generator(*self._key).permutation(rows)
+        order = _inverse(_generator(*self._key).permutation(rows))
         for spec in self.layout.fields if rows else ():
-            super().append({spec.name: _scattered(_drained(self._held[spec.name]), places, spec)})
+            if spec.name in self._ragged:
+                super().append({spec.name: concatenate(list(_drained(self._ragged[spec.name])))[order]})
+                continue
+            held, step = self._fixed.pop(spec.name), max(1, _WRITTEN_BYTES // max(1, spec.row_bytes))
+            for start in range(0, rows, step):
+                super().append({spec.name: held.take(order[start : start + step], axis=0)})
         self.rows = rows
         return super().finish()
 
