@@ -17,7 +17,7 @@ from mmaptool.errors import DamagedError
 from mmaptool.inputs.tables.columnar import stays_exact, take_matrices
 from mmaptool.inputs.tables.csv_dialect import Dialect
 from mmaptool.inputs.tables.csv_syntax import Syntax, quote
-from mmaptool.inputs.tables.scanning import CsvScanner, Scanned
+from mmaptool.inputs.tables.scanning import IS_BUILT, CsvScanner, Scanned
 from mmaptool.inputs.tables.text_file import Text, TextFile, count_lines
 from mmaptool.schema import Rules
 from mmaptool.schema.cells import Cells, Notation, bytes_of, compute, is_utf8, nulls_of, whole
@@ -25,7 +25,8 @@ from mmaptool.schema.hints import retyping
 from mmaptool.schema.rows import Records, Request
 from mmaptool.units import KiB, format_count
 
-_WINDOW_BYTES = 256 * KiB  # so that the masks stay in the CPU's cache
+_WINDOW_BYTES = 512 * KiB  # that stay in the CPU's cache, while each column or mask passes over them
+_WINDOW_BYTES_PER_COLUMN = 16 * KiB  # or Arrow's work for each column of a window would count
 _SCANNED_COPIES, _PARSED_COPIES = 6, 9  # the most of a long record that a job holds, as measured
 _GAPS = ["", "NA", "NaN", "nan", "N/A", "NULL", "null"]  # the commonest; a block with any other is read as text
 
@@ -62,7 +63,8 @@ class CsvParser:
 
     def claim(self, text: Text) -> None:
         """The least that parsing takes. It is asked as blocks are listed, so that no further long one is read ahead."""
-        text.claim(self._request, self._file.path, lambda data: _SCANNED_COPIES * len(data))
+        copies = _SCANNED_COPIES if IS_BUILT else _PARSED_COPIES
+        text.claim(self._request, self._file.path, lambda data: copies * len(data))
 
     def parse(self, text: Text) -> Records:
         if not (self._names and text.data):
@@ -135,22 +137,22 @@ class CsvParser:
     def _read(self, data: bytes, syntax: Syntax, spare: int) -> pa.Table:
         """With numbers parsed on the way, if that gives what parsing their text would."""
         if self._numbers and not _may_mislead_arrow(data, syntax):
+            window = max(_WINDOW_BYTES, _WINDOW_BYTES_PER_COLUMN * len(self._places))
+            step = len(data) + 2 if b'"' in data else min(len(data) + 2, window)  # quotes make cutting slow
             try:
-                table = self._read_as(data, syntax, spare, self._numbers)
+                table = self._read_as(data, syntax, spare, self._numbers, step).combine_chunks()
                 if stays_exact(table):
                     return table
-            except pa.ArrowInvalid:
+            except pa.ArrowInvalid:  # a cell is no number, or a record is longer than a step
                 pass
-        return self._read_as(data, syntax, spare, {})
+        return self._read_as(data, syntax, spare, {}, len(data) + 2)
 
-    def _read_as(self, data: bytes, syntax: Syntax, spare: int, numbers: dict[str, pa.DataType]) -> pa.Table:
+    def _read_as(self, data: bytes, syntax: Syntax, spare: int, numbers: dict[str, pa.DataType], step: int) -> pa.Table:
         spares = [f" {place}" for place in range(spare)]  # no name starts with a space
         types = {name: numbers.get(name, pa.string()) for name in self._names} | dict.fromkeys(spares, pa.null())
         return pyarrow.csv.read_csv(
             pa.py_buffer(b"\n" + data if data.startswith(b"\xef\xbb\xbf") or not data else data),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(data) + 2, column_names=[*self._dialect.names, *spares]
-            ),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=step, column_names=[*self._dialect.names, *spares]),
             pyarrow.csv.ParseOptions(
                 delimiter=syntax.delimiter.decode(),
                 quote_char='"' if syntax.quoted else False,

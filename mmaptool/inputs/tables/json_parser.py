@@ -24,7 +24,7 @@ from mmaptool.errors import DamagedError, InputError
 from mmaptool.inputs.tables import json_syntax
 from mmaptool.inputs.tables.columnar import is_small
 from mmaptool.inputs.tables.json_syntax import Style
-from mmaptool.inputs.tables.scanning import scan_json_lines
+from mmaptool.inputs.tables.scanning import IS_BUILT, scan_json_lines
 from mmaptool.inputs.tables.text_file import Text, count_lines
 from mmaptool.schema.cells import (
     MAX_DEPTH,
@@ -56,7 +56,7 @@ class JsonParser:
 
     def claim(self, text: Text) -> None:
         """The least that parsing takes. It is asked as blocks are listed, so that no further long one is read ahead."""
-        text.claim(self._request, self.path, _memory_to_scan)
+        text.claim(self._request, self.path, _memory_to_scan if IS_BUILT else _memory_to_parse)
 
     def parse(self, text: Text) -> Records:
         return self._scan(text) or self._parse_regular(text, self._request) or self._parse_any(text, self._request)

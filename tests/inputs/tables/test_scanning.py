@@ -43,6 +43,17 @@ def test_every_value_is_the_nearest_float(convert, shrink, debug, built, suffix)
     assert bool(debug(SCANNED)) == built
 
 
+@pytest.mark.parametrize("padding", [0, 600_000])
+def test_arrow_reads_a_block_of_several_windows_even_if_a_record_outgrows_one(convert, shrink, debug, padding):
+    shrink(IS_BUILT=False)
+    values = np.random.default_rng(0).standard_normal(60_000)
+    values[::97] = np.nan
+    lines = [f"{value!r},{'x' * padding * (row == 30_000)}y\r\n" for row, value in enumerate(values.tolist())]
+    rows = convert("a,b\r\n" + "".join(lines), field=["a"])
+    np.testing.assert_array_equal(rows["a"], values)
+    assert not debug("line by line")
+
+
 @needs_extension
 @pytest.mark.parametrize(
     ("header", "line", "options"),
