@@ -6,7 +6,6 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import chart
 import inputs
 import numpy as np
 import stores
@@ -36,7 +35,6 @@ class Cases:
         self._folder, self._rounds = folder, rounds
         self._scratch = folder / "output"
         self._out = self._scratch / "out"
-        self.charted = {}
 
     def _convert(self, source, *options):
         return [MMAPTOOL, "convert", source, "-o", self._out, *options]
@@ -53,7 +51,6 @@ class Cases:
             print_row(
                 first[0], name, spread, f"{result.cpu_seconds:.2f}", f"{result.memory / 2**20:,.0f}", ratio, first[1]
             )
-        return results
 
     def _table(self, title, target, make, options=FLOAT32, size=TABLE_ROWS, **peers):
         sample, source = {}, make(self._folder, size)
@@ -65,7 +62,7 @@ class Cases:
             np.testing.assert_array_max_ulp(sample[name], sample["mmaptool"])
 
         ours = self._convert(source, *options)
-        self.charted[title] = self._race(title, ours, self._peers(source, **peers), target, check)
+        self._race(title, ours, self._peers(source, **peers), target, check)
 
     def csv(self):
         peers = {"polars": "polars_csv", "pandas": "pandas_csv", "DuckDB": "duckdb_csv"}
@@ -131,12 +128,12 @@ class Cases:
             assert len(counts) == 1, counts
 
         peers = self._peers(source, gpt2, tokenizer_alone="tokenizer_alone")
-        self._race("1 GB of text to tokens", self._convert(source, "--tokenizer", gpt2), peers, "0.85 ×", check)
+        self._race("1 GB of text to tokens", self._convert(source, "--tokenizer", gpt2), peers, "", check)
 
     def images(self):
         source, title = inputs.photos(self._folder, 3000), "3,000 JPEGs to 224×224"
         peers = self._peers(source, Pillow_loop="pillow_loop", litdata="litdata_images")
-        self._race(title, self._convert(source, "--image-size", "224x224"), peers, "1.7 × and 1 ×")
+        self._race(title, self._convert(source, "--image-size", "224x224"), peers, "")
 
     def verify(self):
         dataset = self._folder / "verified"
@@ -178,7 +175,7 @@ class Cases:
         mmaptool.convert(inputs.npy(self._folder, 1000), dataset)
         peer = {"import numpy": [sys.executable, "-c", "import numpy"]}
         for name, arguments in [("host", []), ("plan", [dataset, "--workers", "4"]), ("inspect", [dataset])]:
-            self._race(f"`{name}`", [MMAPTOOL, name, *arguments], peer, "0.33 ×", rounds=4)
+            self._race(f"`{name}`", [MMAPTOOL, name, *arguments], peer, "", rounds=4)
 
     def table_scaling(self):
         self._scale(
@@ -189,12 +186,14 @@ class Cases:
             ("0.1 GB of Parquet", inputs.parquet, TABLE_ROWS / 2, FLOAT32),
         )
 
-    def scaling(self):
+    def array_scaling(self):
         self._scale(
             ("0.4 GiB .npy", inputs.npy, ARRAY_ROWS / 10, []),
             ("0.4 GiB .npy, shuffled", inputs.npy, ARRAY_ROWS / 10, ["--shuffle"]),
-            ("10,000 small .npy files", inputs.small_files, 10_000, []),
         )
+
+    def file_scaling(self):
+        self._scale(("10,000 small .npy files", inputs.small_files, 10_000, []))
 
     def _scale(self, *cases):
         print("\n| Work | Seconds | At 10 × | Ratio | MiB | At 10 × | Ratio |\n|---|--:|--:|--:|--:|--:|--:|")
@@ -209,10 +208,9 @@ class Cases:
 def main():
     names = [name for name in vars(Cases) if not name.startswith("_")]
     parser = argparse.ArgumentParser("benchmark.py", description="Compare mmaptool with its peers. Linux only.")
-    parser.add_argument("folder", type=Path, help="for about 25 GB of inputs, which are kept, and outputs")
+    parser.add_argument("folder", type=Path, help="for about 30 GB of inputs, which are kept, and outputs")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     cases = Cases(arguments.folder.resolve(), arguments.rounds)
@@ -220,8 +218,6 @@ def main():
     for name in arguments.only:
         getattr(cases, name)()
     shutil.rmtree(arguments.folder / "output")
-    if arguments.chart:
-        arguments.chart.write_text(chart.draw(cases.charted), encoding="utf-8")
 
 
 if __name__ == "__main__":
