@@ -139,7 +139,7 @@ class InputSource(Source):
         alone = held > _SHARED_MEMORY
         self.base_memory = self.reader.base_memory + held * alone
         self.job_memory += held * (not alone)
-        return [replace(part, alone=alone) for part in parts]
+        return [replace(part, alone=alone or intake.in_turn) for part in parts]
 
     def _pieces(self, survey: Survey, request: Request) -> Iterator[Piece]:
         """Of each input in turn, taking note of what its outline declares."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import os
@@ -15,14 +16,16 @@ from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import TASK_BYTES, Block, Input, Outline, Piece, Reader, Sample
 from mmaptool.inputs.source import Part, Survey
 from mmaptool.schema.assembly import collate
-from mmaptool.schema.rows import BAD_FILES, BAD_ROWS, BLANK, READ, Batch, Records, Request, TableRow
+from mmaptool.schema.rows import BAD_FILES, BAD_ROWS, BLANK, READ, Batch, Records, Request, TableRow, Typed
 from mmaptool.schema.widening import ColumnType
 from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_file
+from mmaptool.store.columns import concatenate
 from mmaptool.store.compact import compact
-from mmaptool.units import format_count
+from mmaptool.units import KiB, format_count
 
 _INPUTS_PER_CUT = 256  # however small they are, so that progress shows
+_TINY_BYTES = 16 * KiB
 
 
 class Gap(NamedTuple):
@@ -69,6 +72,9 @@ class Intake:
         )
         self.readers: dict[str, Reader] = {name: make(each.reader) for name, each in formats.items()}
         self.first = self.reader(self.inputs[0])  # which speaks for its family
+        # Headers of tiny local files are all Python's work, and threads that take turns at it only slow each other.
+        is_tiny = sum(item.size or TASK_BYTES for item in self.inputs) < _TINY_BYTES * len(self.inputs)
+        self.in_turn = is_tiny and self.first.has_headers and not fs.is_url(self.inputs[0].path)
 
     def reader(self, item: Input) -> Reader:
         return self.readers[item.format.name]
@@ -80,7 +86,7 @@ class Intake:
     def outlines(self, survey: Survey, request: Request) -> Iterator[Outline]:
         """Of each input. Those that are skipped whole have a piece that says why."""
         runs = (self.inputs[first : first + _INPUTS_PER_CUT] for first in range(0, len(self.inputs), _INPUTS_PER_CUT))
-        parts = [Part((run[0].path,), sum(item.size for item in run), None, run) for run in runs]
+        parts = [Part((run[0].path,), sum(item.size for item in run), None, run, self.in_turn) for run in runs]
         return itertools.chain.from_iterable(survey(functools.partial(self._cut, request), parts))
 
     def _cut(self, request: Request, part: Part) -> list[Outline]:
@@ -175,6 +181,8 @@ class Intake:
                 notes.append(self._note(item, error) + lost)
                 count = 1 if isinstance(content, Sample) else content.rows
                 tally[BAD_FILES if count is None else BAD_ROWS] += 1 if count is None else count
+        if self.first.has_headers and len(blocks) > 1:
+            blocks = [_joined(list(run)) for _, run in itertools.groupby(blocks, _types_of)]
         if samples:
             columns = collate(samples, places, expected.types, self.first.categories())
             rows = Records(len(samples), (), columns, places.__getitem__)
@@ -187,6 +195,25 @@ def _part(pieces: Sequence[Piece], is_certain: bool) -> Part:
     rows = total_rows(piece.rows for piece in pieces) if is_certain else None
     size, item = sum(piece.size for piece in pieces), pieces[-1].item
     return Part((item.path,), size, rows, pieces, split=item.split)
+
+
+def _types_of(rows: Records) -> dict[str, ColumnType]:
+    return {name: column.type for name, column in rows.columns.items() if isinstance(column, Typed)}
+
+
+def _joined(blocks: Sequence[Records]) -> Records:
+    """Of small arrays of the same types. Assembling a block takes as long for a few rows as for thousands."""
+    starts, locators = [0, *itertools.accumulate(rows.count for rows in blocks)], [rows.locate for rows in blocks]
+
+    def locate(row: int) -> str:
+        number = bisect.bisect_right(starts, row) - 1
+        return locators[number](row - starts[number])
+
+    columns = {
+        name: Typed(known, concatenate([rows.columns[name].values for rows in blocks]))
+        for name, known in _types_of(blocks[0]).items()
+    }
+    return replace(blocks[0], count=starts[-1], columns=columns, locate=locate)
 
 
 def _with_cells(rows: Records, table_rows: Sequence[TableRow]) -> list[Records]:

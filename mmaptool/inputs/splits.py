@@ -27,6 +27,7 @@ from mmaptool.store.manifest import datasets_in
 _SPLIT = re.compile(
     r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z])", re.IGNORECASE
 )
+_STEMS = ("train", "test", "val", "dev")  # much quicker to look for
 
 
 def _named_splits(inputs: Sequence[Input]) -> Sequence[str | None]:
@@ -71,7 +72,8 @@ def _saved_splits(item: Input) -> list[Input]:
 
 
 def warn_of_merged_splits(inputs: Sequence[Input]) -> None:
-    names = dict.fromkeys(filter(None, _named_splits(inputs)))
+    may_be_named = any(word in path for path in (item.path.lower() for item in inputs) for word in _STEMS)
+    names = dict.fromkeys(filter(None, _named_splits(inputs) if may_be_named else ()))
     if len(names) > 1:
         warnings.warn(
             f"the inputs are named {' and '.join(names)}, and are merged; --split auto keeps them apart", stacklevel=1
