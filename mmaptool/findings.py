@@ -8,14 +8,14 @@ from enum import Enum
 from typing import Any
 
 
-class _Word(str, Enum):
+class _StrEnum(str, Enum):
     """A member that prints, compares and serialises as its value."""
 
     def __str__(self) -> str:
         return str(self.value)
 
 
-class Code(_Word):
+class Code(_StrEnum):
     SHM_FULL = "shm-full"
     COMMIT_LIMIT = "commit-limit"
     HOST_OOM_KILL = "host-oom-kill"
@@ -34,7 +34,7 @@ class Code(_Word):
     CUDA_AFTER_FORK = "cuda-after-fork"
 
 
-class Verdict(_Word):
+class Verdict(_StrEnum):
     """From best to worst."""
 
     FITS = "fits"

@@ -12,7 +12,7 @@ from mmaptool.cli.render import console, plain, print_json, print_table
 from mmaptool.units import format_count, format_duration, format_size
 
 if TYPE_CHECKING:
-    from mmaptool.shm.leftovers import Entry, Inventory
+    from mmaptool.shm.leftovers import Inventory, JudgedSegment
 
 MOST_ROWS = 25
 
@@ -53,7 +53,7 @@ def _print_segments(inventory: Inventory) -> None:
         say(f"Processes that you may not look into, which could hold more: {inventory.unreadable_processes:,}")
 
 
-def _row(entry: Entry) -> tuple[str, ...]:
+def _row(entry: JudgedSegment) -> tuple[str, ...]:
     segment = entry.segment
     name = segment.name + {"folder": "/", "unlinked": " (unlinked)"}.get(segment.kind, "")
     age = "?" if segment.age is None else format_duration(segment.age)
@@ -66,7 +66,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
     return name, format_size(segment.used), age, segment.owner or "?", held
 
 
-def _print_outcome(entries: list[Entry], clean: bool) -> None:
+def _print_outcome(entries: list[JudgedSegment], clean: bool) -> None:
     say = console().print
     leftovers = [entry for entry in entries if not entry.kept]
     amount = f"{format_count(len(leftovers), 'leftover')}, {_size(leftovers)}"
@@ -79,5 +79,5 @@ def _print_outcome(entries: list[Entry], clean: bool) -> None:
         say(f"  {count:,} kept: {plain(reason)}")
 
 
-def _size(entries: list[Entry]) -> str:
+def _size(entries: list[JudgedSegment]) -> str:
     return format_size(sum(entry.segment.used for entry in entries))

@@ -108,12 +108,11 @@ def _largest_shard(summary: Summary) -> int:
 def _longest_rows(paths: Sequence[str | os.PathLike[str]]) -> dict[str, int]:
     """For each ragged field, the bytes that the loader makes of a row padded to the longest. It reads their index."""
     from mmaptool.reading import opening
-    from mmaptool.reading.sizing import batch_parts
+    from mmaptool.reading.sizing import padded_row_bytes
     from mmaptool.store.locks import scratch_folder
 
     def longest(dataset: Dataset) -> dict[str, int]:
-        ragged = {name: field for name, field in dataset.fields.items() if field.kind == "ragged"}
-        return {name: sum(batch_parts(field, 1, pad=True)) for name, field in ragged.items()}
+        return {name: padded_row_bytes(each._reader) for name, each in dataset.fields.items() if each.kind == "ragged"}
 
     if not any(map(fs.is_url, paths)):
         return longest(opening.open(paths))

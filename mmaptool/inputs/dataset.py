@@ -20,7 +20,7 @@ from mmaptool.store.extents import Segment, StoredField, read_array, read_offset
 from mmaptool.store.manifest import MANIFEST_NAME, VERSION, read_manifest
 
 
-class _Shard(NamedTuple):
+class _ShardRows(NamedTuple):
     types: Mapping[str, ColumnType]
     segments: Mapping[str, Segment]
     first: int  # row, in its dataset
@@ -34,10 +34,8 @@ class ShardReader(Reader):
     def outline(self, item: Input, stored: Sequence[StoredField]) -> Outline:
         types, pieces, first = {field.spec.name: ColumnType(field.spec, item.path) for field in stored}, [], 0
         for segments in zip(*(field.segments for field in stored), strict=True):
-            shard, count = _Shard(types, dict(zip(types, segments, strict=True)), first), segments[0].rows
-            size = sum(
-                extent.nbytes for each in segments for extent in (each.values, each.offsets, each.shapes) if extent
-            )
+            shard, count = _ShardRows(types, dict(zip(types, segments, strict=True)), first), segments[0].rows
+            size = sum(segment.nbytes for segment in segments)
             step = max(1, count * 4 * PART_BYTES // max(size, 1))
             for start in range(0, count, step):
                 rows = min(step, count - start)
@@ -112,7 +110,7 @@ def _as_batch(block: Block) -> Batch:
 
 
 def _rows(piece: Piece, start: int, columns: Mapping[str, Column], *, unfinished: bool = False) -> Records:
-    shard: _Shard = piece.detail
+    shard: _ShardRows = piece.detail
     typed = {name: Typed(shard.types[name], column) for name, column in columns.items()}
     return Records(
         count_rows(columns),

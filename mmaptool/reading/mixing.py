@@ -222,12 +222,7 @@ def _beneath(reader: FieldReader) -> FieldReader:
 class _MixedReader(ChosenReader):
     def __init__(self, spec: FieldSpec, sources: Sequence[FieldReader], draws: _Draws) -> None:
         super().__init__(join(spec, [_beneath(source) for source in sources]), draws.length, draws.find)
-        self._sources = sources
         self._draws = draws
 
     def expect(self, batches: Indices) -> None:
         self._draws.expect(batches)
-
-    def distinct(self) -> FieldReader:
-        joined = join(self.spec, [source.distinct() for source in self._sources])
-        return joined if joined.rows < self.rows else self

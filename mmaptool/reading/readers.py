@@ -72,10 +72,6 @@ class FieldReader(ABC):
     def prefetch(self, rows: Indices) -> None:  # noqa: B027
         """A hint: start to bring these rows from the disk, and do not wait."""
 
-    def distinct(self) -> FieldReader:
-        """A reader that has each of these rows at least once, and may be quicker to scan."""
-        return self
-
 
 def scan(rows: int, first: int = 0) -> Iterator[Indices]:
     """Every row number from `first`, a bounded number at a time."""

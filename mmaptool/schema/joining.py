@@ -17,7 +17,7 @@ from mmaptool.store.columns import concatenate
 AnyColumn: TypeAlias = Typed | Cells
 
 
-class _Run(NamedTuple):
+class _AdjacentRows(NamedTuple):
     """Adjacent rows of one block of a table."""
 
     rows: int
@@ -46,12 +46,13 @@ def _beside(samples: Records, start: int, stop: int, columns: Mapping[str, AnyCo
     return Records(stop - start, (), {**columns, **own}, lambda row: samples.locate(start + row))
 
 
-def _runs(table_rows: Sequence[TableRow]) -> list[_Run]:
+def _runs(table_rows: Sequence[TableRow]) -> list[_AdjacentRows]:
     runs = []
     for _, adjacent in itertools.groupby(enumerate(table_rows), lambda at: (id(at[1].table), at[1].number - at[0])):
         (_, (table, first, *_)), *rest = adjacent
         count = 1 + len(rest)
-        runs.append(_Run(count, {name: _slice(each, first, first + count) for name, each in table.columns.items()}))
+        columns = {name: _slice(each, first, first + count) for name, each in table.columns.items()}
+        runs.append(_AdjacentRows(count, columns))
     return runs
 
 

@@ -35,7 +35,7 @@ _SHARED = "/dev/shm is shared with processes that cannot be seen from here, as b
 
 
 @dataclass
-class Entry:
+class JudgedSegment:
     """`kept` is why the segment may not be removed, and None for a leftover."""
 
     segment: ShmSegment
@@ -50,7 +50,7 @@ class Entry:
 @dataclass(frozen=True)
 class Inventory:
     space: Space
-    entries: list[Entry]
+    entries: list[JudgedSegment]
     unreadable_processes: int
 
     def to_dict(self) -> dict[str, Any]:
@@ -89,20 +89,20 @@ def _shares_with_host() -> bool:
     return False
 
 
-def _judge(segment: ShmSegment) -> Entry:
+def _judge(segment: ShmSegment) -> JudgedSegment:
     kind = "file" if segment.kind == "unlinked" else segment.kind
     matches = ((maker, re.fullmatch(name, segment.name)) for maker, its_kind, name in MAKERS if its_kind == kind)
     maker, match = next(((maker, match) for maker, match in matches if match), (None, None))
     creator = int(match.groupdict().get("pid") or 0) if match else 0
     if segment.holders:
-        return Entry(segment, maker, "in use")
+        return JudgedSegment(segment, maker, "in use")
     if not segment.status or segment.status.st_uid != os.geteuid():
-        return Entry(segment, maker, "another user's")
+        return JudgedSegment(segment, maker, "another user's")
     if not maker:
-        return Entry(segment, maker, "not known to be from torch, Python, NCCL or joblib")
+        return JudgedSegment(segment, maker, "not known to be from torch, Python, NCCL or joblib")
     if creator and _is_alive(creator):
-        return Entry(segment, maker, f"process {creator}, which made it, may still be running")
-    return Entry(segment, maker, _claim(segment, remove=False))
+        return JudgedSegment(segment, maker, f"process {creator}, which made it, may still be running")
+    return JudgedSegment(segment, maker, _claim(segment, remove=False))
 
 
 def _is_alive(pid: int) -> bool:

@@ -80,10 +80,10 @@ class ResumableLoader(DeviceLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if not isinstance(self.sampler, EpochSampler):  # Lightning builds a copy around its own sampler, to predict
             return super().__iter__()
-        return _Pass(super().__iter__, self.sampler)
+        return _CountedPass(super().__iter__, self.sampler)
 
 
-class _Pass(Iterator[Any]):
+class _CountedPass(Iterator[Any]):
     """It starts at its first batch, since a resumed Lightning run makes the iterator before it sets the epoch."""
 
     def __init__(self, start: Callable[[], Iterator[Any]], sampler: EpochSampler) -> None:

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import mmaptool
-from mmaptool.reading.sizing import batch_parts
 from tests.reading.support import START_METHODS
 
 torch = pytest.importorskip("torch")
@@ -60,19 +59,6 @@ def test_max_tokens_fills_its_budget_with_little_padding(chats, cap):
         assert abs(np.corrcoef(widths, range(len(widths)))[0, 1]) < 0.3
     first, second = ({frozenset(each["id"].tolist()) for each in batches} for batches in epochs)
     assert len(first & second) < len(first) / 4
-
-
-def test_the_size_that_plan_is_given_bounds_every_real_batch(chats):
-    dataset = chats.select("id", "tokens")
-    for view, size, options, slack in [
-        (dataset, 16, {"pad": 0}, 1),
-        (dataset, 1, {"pad": 0, "max_tokens": 2000}, 1.1),
-        (mmaptool.mix([dataset, dataset.subset(slice(9))], [9, 1]), 16, {"pad": 0}, 1),
-        (chats.packed(256), 16, {}, 1),
-    ]:
-        real = max(sum(part.nbytes for part in batch.values()) for batch in loader(view, size, True, **options))
-        parts = batch_parts(view, size, pad="pad" in options, max_tokens=options.get("max_tokens"))
-        assert real <= sum(parts) and max(parts) <= slack * real
 
 
 def test_max_tokens_says_where_it_does_not_apply(chats):

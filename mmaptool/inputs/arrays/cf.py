@@ -93,7 +93,7 @@ class _Meaning:
         return np.where(gaps, _NOT_A_TIME, steps + epoch.astype(np.int64)).view(epoch.dtype)
 
 
-class _Encoded(Recoded):
+class _CfMember(Recoded):
     def __init__(self, stored: Member, meaning: _Meaning, path: str) -> None:
         dtype = meaning.epoch[0].dtype if meaning.epoch else meaning.numbers
         super().__init__(stored, replace(stored.spec, dtype=dtype), meaning.decode)
@@ -108,7 +108,7 @@ class _Encoded(Recoded):
         found = _scanned(fs.stamp(self._path))
         if self.spec.name not in found:
             found[self.spec.name] = any(meaning.gaps(rows).any() for rows in self.stored.bands())
-        return self if found[self.spec.name] else _Encoded(self.stored, replace(meaning, fills=()), self._path)
+        return self if found[self.spec.name] else _CfMember(self.stored, replace(meaning, fills=()), self._path)
 
     def in_place(self) -> Member:
         meaning, cure = self._meaning, "convert it first: mmaptool convert FILE -o OUT"
@@ -148,7 +148,7 @@ def decoded(member: Member, dataset: Any, path: str) -> Member:
     valid = _valid_range(dataset, stored, signed)
     meaning = _Meaning(where, signed, _fills(dataset, stored, signed), scale, offset, valid, _epoch(dataset, where))
     is_plain = not (meaning.fills or meaning.is_packed or meaning.valid or meaning.epoch) and signed == stored
-    return member if is_plain else _Encoded(member, meaning, path)
+    return member if is_plain else _CfMember(member, meaning, path)
 
 
 def _numbers(dataset: Any, name: str) -> NDArray[Any]:

@@ -11,9 +11,7 @@ from typing import NamedTuple
 from mmaptool.errors import DamagedError, InputError
 from mmaptool.inputs.compression import Stream
 from mmaptool.inputs.finding import is_stray, natural_key
-from mmaptool.inputs.reader import (
-    Input,
-)
+from mmaptool.inputs.reader import Input
 from mmaptool.inputs.samples.encoded import Encoded, check_member_size
 from mmaptool.units import MiB
 

@@ -16,9 +16,7 @@ from numpy.typing import NDArray
 from mmaptool.errors import InputError, UsageError
 from mmaptool.inputs.input_source import InputSource
 from mmaptool.inputs.options import ReadOptions
-from mmaptool.inputs.reader import (
-    Input,
-)
+from mmaptool.inputs.reader import Input
 from mmaptool.inputs.source import Part, Source, Step, Survey, Task
 from mmaptool.inputs.text.cuts import Cutter, Passage
 from mmaptool.inputs.text.tokenizer import Tokenizer
