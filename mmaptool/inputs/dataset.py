@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,6 +64,12 @@ class DatasetReader(ShardReader):
         if not fs.is_file(fs.join(path, MANIFEST_NAME)):
             read_manifest(path)  # says why there is none
         return [fs.join(path, MANIFEST_NAME)]  # which holds its shards' checksums
+
+    def recipe(self) -> Mapping[str, Any]:
+        """Rows keep the code of unknown categories, so no later append may give that to a new one."""
+        histories = (read_manifest(item.path).conversions for item in self.inputs)
+        has_last = any(each["options"].get("unknown") == "last" for history in histories for each in history)
+        return {"unknown": "last"} if has_last else {}
 
     def cut(self, item: Input, request: Request) -> Outline:
         manifest = read_manifest(item.path)

@@ -164,3 +164,11 @@ def test_a_value_that_the_datasets_type_cannot_hold_says_what_cures_that(columns
 def test_a_model_that_is_no_dataset_is_called_so(model):
     with pytest.raises(mmaptool.MmaptoolError, match=f"--like {model} is not a dataset"):
         convert("a.csv", "n\n1\n", "out", like=model)
+
+
+def test_the_code_of_unknown_categories_is_never_given_to_a_new_one_after_a_reshard():
+    convert("a.csv", "site\na\n", "first", field="site:category")
+    convert("b.csv", "site\nb\n", "first", append=True, unknown="last")
+    mmaptool.convert("first", "again", shard_rows=1)
+    convert("c.csv", "site\nc\n", "again", append=True)
+    assert (rows("again"), mmaptool.open("again")["site"].categories) == ({"site": [0, 1, 1]}, ("a",))
