@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import time
 from multiprocessing.shared_memory import SharedMemory
@@ -20,7 +21,7 @@ def litter(task):
     worker.start()
     tempfile.mkstemp()
     paths = [str(scratch())]
-    if os.path.isdir("/dev/shm"):
+    if sys.platform == "linux":
         paths += [f"/dev/shm/{segment.name}", f"/dev/shm/torch_{os.getpid()}_1_0"]
         paths += [f"/dev/shm/sem.{queue._rlock._semlock.name[1:]}"]
         Path(paths[2]).touch()
@@ -42,7 +43,7 @@ def introduce(_task):
     _held = bytearray(b"x") * 2**26
     checkpoint("together")
     score = Path("/proc/self/oom_score_adj")
-    emit(rank=rank(), oom_score=score.read_text().strip() if score.exists() else "1000")
+    emit(rank=rank(), oom_score=score.read_text().strip() if sys.platform == "linux" else "1000")
 
 
 def overreach(_task):

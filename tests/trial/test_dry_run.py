@@ -151,7 +151,12 @@ def failed(text, kind="RuntimeError", **peak):
     [
         (failed("DataLoader worker (pid 7) is killed by signal: Bus error."), container(), "shm-full"),
         (failed("DataLoader worker (pid 7) is killed by signal: Killed."), container(memory=GiB), "host-oom-kill"),
-        (failed("", "MemoryError", address_space=GiB), container(address_space={"soft": GiB}), "address-space"),
+        pytest.param(
+            failed("", "MemoryError", address_space=GiB),
+            container(address_space={"soft": GiB}),
+            "address-space",
+            marks=linux_only,  # where alone it is measured
+        ),
         (failed("unable to mmap 64 bytes: Cannot allocate memory", mappings=65530), linux(), "map-count"),
         (failed("", "MemoryError"), linux(), "host-alloc-refused"),
         (failed("[WinError 1455] Die Auslagerungsdatei ist zu klein", "OSError"), linux(), "commit-limit"),
