@@ -130,7 +130,7 @@ def peak_of(call):
 
 
 @pytest.mark.filterwarnings("ignore:passing over")
-@pytest.mark.parametrize("fill", [arrays, paired])
+@pytest.mark.parametrize("fill", [arrays, pytest.param(paired, marks=pytest.mark.slow)])
 def test_memory_does_not_grow_with_the_files(tmp_path, as_if_many, fill):
     def peaks(count):
         folder, out = tmp_path / f"in{count}", tmp_path / f"out{count}"
@@ -141,7 +141,7 @@ def test_memory_does_not_grow_with_the_files(tmp_path, as_if_many, fill):
     as_if_many(many=64, chunk=4)
     peaks(2)  # for the imports
     few, many = peaks(FEW), peaks(FEW + MORE)
-    assert ((many - few) / MORE < [300, 300, 300, 20]).all()  # bytes; chunks this small cost about 100
+    assert ((many - few) / MORE < [250, 250, 250, 20]).all()  # bytes; chunks this small cost up to 100
 
 
 @linux_only

@@ -145,7 +145,9 @@ class Labels:
             if checksum_file(table.location) != checksum:
                 raise UsageError(f"{table.path} changed while it was being converted", "run the command again")
             own = Request(frozenset([*wanted, table.key]), text=text | {table.key}, verbatim=verbatim)
-            for rows in read_table(table.location, self._options, own):
+            # By the same name if it can be, or each warning would be given under both.
+            path = table.path if fs.absolute(table.path) == table.location else table.location
+            for rows in read_table(path, self._options, own):
                 columns = {new: rows.columns[name] for name, new in wanted.items() if name in rows.columns}
                 yield replace(rows, columns=columns) if request else rows
 

@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import mmaptool
 from tests.inputs.samples.files import names, pack, png, put, shades
-from tests.support import invoke
+from tests.support import invoke, invoke_json
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*--split auto")
 IMAGES = {f"{number}.png": png(number) for number in (1, 2, 10)}
@@ -178,3 +179,12 @@ def test_an_edited_table_is_noticed_and_a_moved_one_is_not(folder, tmp_path):
     invoke(*command, labelled(folder, text))
     assert json.loads(invoke(*command, labelled(folder, text, "moved.csv")).stdout)["status"] == "unchanged"
     assert "--labels" in invoke(*command, labelled(folder, text.replace("2.png,0", "2.png,1")), code=2).stderr
+
+
+def test_a_warning_about_the_table_is_given_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.png", "b.png"):
+        Image.new("L", (1, 1)).save(name)
+    (tmp_path / "labels.csv").write_text("My pets\n\nfile_name,score\na.png,1\nb.png,2\n")
+    (warning,) = invoke_json("convert", "*.png", "-o", "out", "--labels", "labels.csv")["warnings"]
+    assert warning.startswith("labels.csv")
