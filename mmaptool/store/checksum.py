@@ -9,7 +9,7 @@ import xxhash
 from mmaptool.store import fs
 
 # Small enough to be hashed from the CPU's cache, right after the kernel has copied it there.
-_READ_SIZE = 256 * 1024
+_READ_SIZE = 512 * 1024
 
 RunningChecksum = xxhash.xxh3_128
 

@@ -6,6 +6,7 @@ It gives what Arrow and Python would, several times as fast, and declines any bl
 from __future__ import annotations
 
 import importlib.util
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ if IS_BUILT:
     from mmaptool.inputs.tables import _scan
 
 _FRACTION, _GAP, _MINUS_ZERO, _OTHER = 1, 2, 4, 8  # what a column has been seen to hold
+_thread = threading.local()
 
 
 class Scanned(NamedTuple):
@@ -53,7 +55,7 @@ class CsvScanner:
         """Only `verbatim` text may have spaces around it."""
         if not IS_BUILT or delimiter not in b",;|\t " or delimiter == self._notation.decimal.encode():
             return None
-        starts = np.empty(len(data) + 2, np.uint32)
+        starts = _room_for_starts(len(data) + 2)
         rows, is_ascii = _scan.split_csv(data, delimiter, has_quotes, self._width, starts)
         if not (rows and (is_ascii or is_utf8(data))):
             return None
@@ -81,6 +83,14 @@ class CsvScanner:
         values, seen = np.empty((grid[2], len(places))), np.zeros(len(places), np.uint32)
         _scan.csv_numbers(grid, places, self._notation.decimal.encode(), self._gap_lines, values, seen)
         return values, seen
+
+
+def _room_for_starts(count: int) -> NDArray[np.uint32]:
+    """Each thread keeps its own: malloc would give fresh pages for so large an array, of which little is used."""
+    if len(getattr(_thread, "starts", ())) < count:
+        _thread.starts = np.empty(count + count // 16, np.uint32)  # blocks differ a little
+    starts: NDArray[np.uint32] = _thread.starts
+    return starts
 
 
 def _text(grid: _scan._Grid, place: int, *, is_verbatim: bool) -> Ragged | None:
