@@ -38,6 +38,9 @@ class PowerCut:
     def has_name(self, path):
         return self.names.get(path.parent, {}).get(path.name) == path.stat().st_ino
 
+    def is_reachable(self, path):
+        return self.has_name(path) and (path == self.folder or self.is_reachable(path.parent))
+
     def published(self):
         return [path for path in self.folder.rglob("*") if path.is_file() and ".state" not in str(path)]
 
@@ -60,10 +63,11 @@ class PowerCut:
         self.vouched |= entry.keys() & {"shard", "open_shard"}
         for path in set(journal.parent.iterdir()) - {journal}:
             assert self.has_content(path) and self.has_name(path), f"a receipt vouches for {path} too soon"
+        assert self.is_reachable(journal), "a receipt lies in a folder that may be lost"
 
     def check_finished(self):
         self.check()
-        assert self.published() and all(map(self.has_name, self.published()))
+        assert self.published() and all(map(self.is_reachable, self.published()))
 
 
 def paths_of(shard):
