@@ -1,5 +1,6 @@
 """`open(url, cache=...)`. A folder goes through a cache as a URL does, which keeps most of these quick."""
 
+import gc
 import multiprocessing
 import pickle
 from collections import Counter
@@ -125,6 +126,8 @@ def test_a_damaged_shard_is_refused_and_not_kept(data):
             field[row]
     assert cached() == {}
     field[200]
+    del field  # Windows cuts no file that is mapped
+    gc.collect()
     Path("cache", *cached()).write_bytes(b"cut short")
     assert mmaptool.open(data, cache="cache")["data"][299].tolist() == ROWS[299].tolist()
 
