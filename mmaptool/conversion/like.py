@@ -13,6 +13,7 @@ import numpy as np
 
 from mmaptool.conversion.options import WriteOptions
 from mmaptool.errors import InputError, MmaptoolError, UsageError
+from mmaptool.inputs.dataset import has_unknown_code
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.source import Part, Source, Step, Survey, Task
@@ -43,9 +44,9 @@ def take_after(
     if not (manifest or is_dataset(path) or datasets_in(path)):
         raise UsageError(f"--like {path} is not a dataset", "name the output of an earlier conversion")
     is_appended, manifest = bool(manifest), manifest or _first_manifest(path)
-    history = [conversion["options"] for conversion in manifest.conversions] or [{}]
-    first = {name: _as_given(value) for name, value in history[0].items()}
-    taken: dict[str, Any] = {"unknown": _unknown(reading.unknown, path, history, is_appended)}
+    recorded = manifest.conversions[0]["options"] if manifest.conversions else {}
+    first = {name: _as_given(value) for name, value in recorded.items()}
+    taken: dict[str, Any] = {"unknown": _unknown(reading.unknown, path, has_unknown_code(manifest), is_appended)}
     if is_appended and first.get("split_by"):
         _refuse_other_groups(path, first, reading, writing)
         taken["split_by"] = first["split_by"]
@@ -77,8 +78,7 @@ def _as_given(recorded: Any) -> Any:
     return tuple(recorded) if isinstance(recorded, list) else recorded
 
 
-def _unknown(given: str | None, path: str, history: Sequence[Mapping[str, Any]], is_appended: bool) -> str | None:
-    has_last = any(options.get("unknown") == "last" for options in history)
+def _unknown(given: str | None, path: str, has_last: bool, is_appended: bool) -> str | None:
     if is_appended and has_last and given == "add":
         raise UsageError(
             f"{path} was made with --unknown last, so a new category would take the code of the unknown ones",

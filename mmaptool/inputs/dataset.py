@@ -17,7 +17,9 @@ from mmaptool.schema.widening import ColumnType
 from mmaptool.store import fs
 from mmaptool.store.columns import Column, Ragged, count_rows
 from mmaptool.store.extents import Segment, StoredField, read_array, read_offsets, read_rows
-from mmaptool.store.manifest import MANIFEST_NAME, VERSION, read_manifest
+from mmaptool.store.manifest import MANIFEST_NAME, VERSION, Manifest, read_manifest
+
+_UNKNOWN_CODE = "unknown_code"
 
 
 class _ShardRows(NamedTuple):
@@ -66,10 +68,8 @@ class DatasetReader(ShardReader):
         return [fs.join(path, MANIFEST_NAME)]  # which holds its shards' checksums
 
     def recipe(self) -> Mapping[str, Any]:
-        """Rows keep the code of unknown categories, so no later append may give that to a new one."""
-        histories = (read_manifest(item.path).conversions for item in self.inputs)
-        has_last = any(each["options"].get("unknown") == "last" for history in histories for each in history)
-        return {"unknown": "last"} if has_last else {}
+        inherits = any(has_unknown_code(read_manifest(item.path)) for item in self.inputs)
+        return {_UNKNOWN_CODE: True} if inherits else {}
 
     def cut(self, item: Input, request: Request) -> Outline:
         manifest = read_manifest(item.path)
@@ -89,6 +89,12 @@ class DatasetReader(ShardReader):
 
 
 READER = DatasetReader
+
+
+def has_unknown_code(manifest: Manifest) -> bool:
+    """Whether --unknown last made it, or a dataset that it came from. No append may give that code to a category."""
+    history = (conversion["options"] for conversion in manifest.conversions)
+    return any(options.get("unknown") == "last" or _UNKNOWN_CODE in options for options in history)
 
 
 class ShardSource(Source):

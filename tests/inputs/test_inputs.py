@@ -41,6 +41,7 @@ def test_natural_order_without_strays_or_repeats(argument):
         ".DS_Store",
         "2/Thumbs.db",
         "_SUCCESS",
+        "day=1_$folder$",
         "README.md",
         "._a2.npy",
         "__MACOSX/a.npy",
