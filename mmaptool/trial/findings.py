@@ -166,7 +166,7 @@ def _in_shm(job: MeasuredJob, loader: MeasuredLoader) -> Iterator[str]:
         yield f"{_describe(tensor)}, moved to /dev/shm for the workers"
     if survey.workers and survey.parts:
         size = "up to " * loader.varies + format_size(sum(survey.parts))
-        yield f"a batch of {survey.dataset} is {size}, and {job.in_flight(loader) + 1} can be in /dev/shm at once"
+        yield f"a batch of {survey.dataset} is {size}, and {job.most_in_flight(loader)} can be in /dev/shm at once"
 
 
 def _combine(causes: list[Finding], met: list[Finding]) -> list[Finding]:
@@ -320,7 +320,8 @@ def _doubts(job: MeasuredJob, checks: list[Check]) -> Iterator[Finding]:
         yield Finding(Code.GPU_OOM, Verdict.UNKNOWN, message, fixes=(Fix("run the check on a machine with a GPU"),))
     if any(check.finding.verdict == Verdict.FAILS for check in checks):
         return
-    for check in _checks(replace(job, is_wary=True)):
+    wary = replace(job, is_wary=True)
+    for check in _checks(wary):
         if check.finding.verdict == Verdict.FAILS:
             reasons = list(_unread(job))
             ways_out = (Fix("read every sample: mmaptool check --full"),) * bool(reasons)
@@ -328,6 +329,9 @@ def _doubts(job: MeasuredJob, checks: list[Check]) -> Iterator[Finding]:
                 reasons.append(
                     f"the start-up freed {format_size(job.loop.released)} in small blocks, which malloc may keep"
                 )
+            if _holes(wary) - _holes(job) >= _WORTH_NAMING and check.finding.code in _MEMORY:
+                reasons.append(f"malloc may come to keep {format_size(_holes(wary))} that the workers have freed")
+                ways_out += (Fix("have it give that back, at some cost in speed: MALLOC_MMAP_THRESHOLD_=65536"),)
             reasons = reasons or ["batches vary in size, and several of the largest may come in a row"]
             message = "\n".join([*reasons, f"then the job {check.finding.message}"])
             yield replace(
@@ -340,6 +344,10 @@ def _doubts(job: MeasuredJob, checks: list[Check]) -> Iterator[Finding]:
         yield replace(
             limit, verdict=Verdict.TIGHT, message=message, fixes=(Fix(f"judge them all: --epochs {planned}"),)
         )
+
+
+def _holes(job: MeasuredJob) -> int:
+    return job.ranks * sum(job.setting(loader).workers * job.holes(loader) for loader in job.loaders)
 
 
 def _unread(job: MeasuredJob) -> Iterator[str]:

@@ -60,7 +60,10 @@ class WorkerGrowth:
             return reading.own - (reading.anonymous - first.anonymous)
 
         self.allocated = curve(lambda reading: reading.anonymous - first.anonymous, MiB)
-        self.gaps = curve(lambda reading: reading.freed, MiB)
+        # What it kept for a while and then freed, such as a shuffle buffer, is in the high mark of the above.
+        highs = itertools.accumulate((reading.anonymous for reading in readings), max)
+        holes = [max(each.anonymous + each.freed - high, 0) for each, high in zip(readings, highs, strict=True)]
+        self.holes = Curve(self.allocated.samples, holes, MiB)
         # Its start-up, and the pages of its parent's that it goes on to write: at most those of the Dataset's objects.
         self.copied = curve(copied, MiB, copied(readings[min(1, len(readings) - 1)]) + survey.held(Kind.OBJECTS))
         most_tables = survey.address_space * costs.PAGE_TABLE_ENTRY / _PAGE

@@ -13,11 +13,11 @@ from mmaptool.fit.demand import Kind as Memory
 from mmaptool.fit.demand import Phase, Use
 from mmaptool.limits.needs import BatchQueue, Needs, nccl_shm, pinned_block
 from mmaptool.system.facts import Host
+from mmaptool.trial.heap import LARGEST_KEPT, frayed
 from mmaptool.trial.inside.records import Kind, Loop
 from mmaptool.trial.sizes import RISK, WARY_RISK, MeasuredLoader
 from mmaptool.units import MiB, format_count
 
-_LARGEST_KEPT = 32 * MiB  # malloc returns a larger block as soon as it is freed: DEFAULT_MMAP_THRESHOLD_MAX
 _KERNEL_PROCESS = MiB // 2  # a process's stacks and mapping records, which a cgroup is charged for
 _RARE = 4  # a batch this many times the usual one
 _BRIEF = "one more batch, for a moment"  # the next has arrived, and the loop still holds the last
@@ -90,18 +90,35 @@ class MeasuredJob:
             return share
         return survey.length * (1 - max(1 - share / survey.length, 0) ** (self.epochs or self.loop.epochs or math.inf))
 
+    def kept_samples(self, loader: MeasuredLoader) -> float:
+        """That add to one worker's cache or leak."""
+        if not loader.growth.leaks:
+            return self.different_samples(loader)
+        workers = self.setting(loader).workers
+        lives = (self.epochs or 1) if loader.survey.persistent or not workers else 1
+        return self.epoch_samples(loader) / max(workers, 1) * lives
+
     def allocated(self, loader: MeasuredLoader) -> int:
         """What one worker's cache or leak comes to."""
-        growth, workers = loader.growth, self.setting(loader).workers
-        samples = self.different_samples(loader)
-        if growth.leaks:
-            lives = (self.epochs or 1) if loader.survey.persistent or not workers else 1
-            samples = self.epoch_samples(loader) / max(workers, 1) * lives
+        growth, samples = loader.growth, self.kept_samples(loader)
         if not (growth.is_certain or self.is_wary):
             samples = min(samples, growth.allocated.samples[-1])
-        # What is kept lies between what was freed, and the gaps are often too small for the next sample.
-        gaps = max(growth.gaps.at(samples) - loader.survey.busy, 0) if growth.allocated.rate else 0
-        return growth.allocated.at(samples) + gaps
+        return growth.allocated.at(samples)
+
+    def holes(self, loader: MeasuredLoader) -> int:
+        """What one worker has freed, and malloc keeps: a hole in its heap is often too small for the next sample."""
+        survey, growth, workers = loader.survey, loader.growth, self.setting(loader).workers
+        lives = (self.epochs or self.loop.epochs or math.inf) if survey.persistent or not workers else 1
+        life = self.epoch_samples(loader) / max(workers, 1) * lives if survey.epoch_samples else math.inf
+        # Past what was read, holes go on opening only between things that are kept.
+        keeps = bool(growth.allocated.rate) and (growth.is_certain or self.is_wary)
+        seen = growth.holes.at(self.kept_samples(loader) if keeps else min(life, survey.samples_read))
+        if survey.is_ordered:  # the survey began with both ends, and only one worker gets the very largest batch
+            seen = int(seen * loader.sizes[: max(workers, 1)].mean() / max(loader.sizes[0], 1))
+        if not workers:
+            return seen
+        setting = self.setting(loader)
+        return max(seen, frayed(loader, life, setting.batch_size, self.scale(loader), at_worst=self.is_wary))
 
     def copies(self, loader: MeasuredLoader) -> int:
         """What one worker copies of the Dataset."""
@@ -144,8 +161,8 @@ class MeasuredJob:
         return max(window * scale, min(count, 1) * (1 - 1 / loader.spread) * (window < 0.5 * count))
 
     def in_flight(self, loader: MeasuredLoader) -> int:
-        """The batches that are prefetched or in use. For a moment there is one more."""
-        count = self.setting(loader).workers * loader.survey.prefetch + self.loop.held
+        """The batches that are prefetched or in use."""
+        count = self.setting(loader).workers * loader.survey.prefetch + max(self.loop.held, 1)
         per_epoch = self.epoch_batches(loader)
         return count if per_epoch is None else min(count, per_epoch)
 
@@ -179,6 +196,7 @@ class MeasuredJob:
         units = busy * self.scale(loader) if self.is_wary and loader.spread > _RARE else self.batches(loader, busy)
         yield Use("samples being collated", int(units * (survey.busy + survey.piped)))
         yield Use("samples being collated", survey.spike * at_work)
+        yield Use("holes in the heap", max((busy or 1) * self.holes(loader) - int(max(units, 1) * survey.busy), 0))
         if not workers:
             tables = loader.growth.tables
             yield Use("page tables", tables.at(self.different_samples(loader)) - tables.amounts[0], "kernel")
@@ -186,16 +204,23 @@ class MeasuredJob:
             queue = self.queue(loader)
             yield Use("semaphores", queue.shm - queue.length * queue.shared_batch, self._shm_kind())
 
-    def _reading(self, loader: MeasuredLoader) -> Iterator[Use]:
+    def most_in_flight(self, loader: MeasuredLoader) -> int:
+        """With the one that arrives while the loop holds the last. Only the training loop is seen to let go."""
+        count, lets_go = self.in_flight(loader), loader is self.training and not self.loop.held
+        return count + (self.setting(loader).workers > 0 and not lets_go and count != self.epoch_batches(loader))
+
+    def _reading(self, loader: MeasuredLoader, *, is_waiting: bool) -> Iterator[Use]:
         survey, count = loader.survey, self.in_flight(loader)
+        if is_waiting and loader is not self.training and not self.loop.held:
+            count = min(count, self.setting(loader).workers * survey.prefetch)
         yield from self._workers(loader, at_work=True)
         whose = f" of {survey.dataset}" * (len(self.loaders) > 1)
         yield from self._batch_use(loader, f"{count:,} {'batch' if count == 1 else 'batches'}{whose} in flight", count)
         workers = self.setting(loader).workers
-        kept = survey.piped + sum(part for part in survey.parts if part <= _LARGEST_KEPT)
+        kept = survey.piped + sum(part for part in survey.parts if part <= LARGEST_KEPT)
         if not workers:
             yield Use("what malloc keeps of the last batch", int(self.batches(loader, 1) * kept))
-        if workers and count != self.epoch_batches(loader):
+        if self.most_in_flight(loader) > count and not is_waiting:
             yield from self._brief(loader)
         if loader is not self.training:
             yield Use(f"the order{whose}", survey.order_bytes)
@@ -249,13 +274,18 @@ class MeasuredJob:
         loop, training = self.loop, self.training
         yield from self._resident(active)
         is_midway = active.survey.place in loop.beside
-        together = [each for each in self.loaders if each is active or (is_midway and each is training)]
+        waiting = [each for each in self.loaders if each.survey.place in loop.left_open] + [training] * is_midway
+        together = [active, *waiting]
         for loader in self.loaders:
-            yield from self._reading(loader) if loader in together else self._workers(loader, at_work=False)
+            if loader in together:
+                is_in_step = loader.survey.place in loop.beside and loader.survey.place in loop.left_open
+                yield from self._reading(loader, is_waiting=not (loader is active or is_in_step))
+            else:
+                yield from self._workers(loader, at_work=loop.lingers and loader is training)
         workers, survey = self.setting(training).workers, training.survey
         forks = workers and not survey.pickles
         again = self.repeats and not survey.persistent
-        if forks and (training in together or survey.persistent):
+        if forks and (training in together or survey.persistent or loop.lingers):
             yield Use("pages rewritten since the fork", loop.stale_later if again else loop.stale)
         if training not in together:
             yield from self._batch_use(training, "the last batch of training", 1)

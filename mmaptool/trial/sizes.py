@@ -43,6 +43,10 @@ class MeasuredLoader:
         # The smallest may be no more than an epoch's last.
         return bool(self.sizes[0] > 1.25 * self.sizes[max(len(self.sizes) - 1 - self._pooled, 0)])
 
+    def among_largest(self, rank: int, batches: float) -> float:
+        """The batch of that rank by size, among so many taken at random, in units of the largest of all."""
+        return float(np.quantile(self.sizes, max(1 - rank / batches, 0)) / max(self.sizes[0], 1))
+
     def window(self, count: int, ranks: int, risk: float) -> float:
         """The most that `count` batches in a row take in each rank, in units of the largest batch.
 

@@ -123,6 +123,13 @@ def flaws(value: Any, root: str) -> Iterator[tuple[str, list[str]]]:
             yield f"{root} overlap", [name, f"strides {leaf.stride()}"]
 
 
+def is_made_by_torch(sample: Any) -> bool:
+    """Whether most of its bytes were allocated by torch, which aligns them, and not by numpy."""
+    leaves = [leaf for _, leaf in _leaves(sample, "") if is_strided(leaf) or not isinstance(leaf, torch.Tensor)]
+    largest = max(leaves, key=lambda leaf: leaf.nbytes, default=None)
+    return isinstance(largest, torch.Tensor) and largest.untyped_storage().resizable()
+
+
 def _overlaps(tensor: Any) -> bool:
     """The test that ATen's has_internal_overlap makes."""
     return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -7,7 +7,6 @@ import math
 import mmap
 import os
 import weakref
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -86,9 +85,8 @@ class LoopGauge:
             if len(self._marks) in _LATER_FORKS:
                 self._close_later()
                 self._snapshots.append(memory.IdleFork())
-        loop.held = max(
-            loop.held, min(math.ceil(len(sizes) / max(tensors, 1)), math.ceil(sum(sizes) / max(largest, 1) - 0.05) + 1)
-        )
+        held = min(math.ceil(len(sizes) / tensors), math.ceil(sum(sizes) / largest - 0.05) + 1) if tensors else 1
+        loop.held = max(loop.held, held) if loop.steps > 1 else held
 
     def _close_later(self) -> None:
         if len(self._snapshots) > 1:
@@ -128,9 +126,6 @@ class LoopGauge:
         loop.gpu_rest, loop.gpu_peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_reserved(device)
         free, total = torch.cuda.mem_get_info(device)
         loop.gpu_context = max(total - free - torch.cuda.memory_reserved(device), 0)
-        distributed = torch.distributed
-        with suppress(RuntimeError, ValueError):
-            loop.uses_nccl = distributed.is_available() and "nccl" in distributed.get_backend()
 
 
 def local_ranks() -> int:

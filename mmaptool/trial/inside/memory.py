@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import platform
 import re
 import signal
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 
 DETAILED = sys.platform == "linux"
 _SIZE = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
+_HEAP = re.compile(rb"\[heap\]\nSize:\s+(\d+).*?\nRss:\s+(\d+)", re.DOTALL)
 
 
 def status() -> dict[str, int]:
@@ -101,10 +103,26 @@ def allocated() -> tuple[int, int]:
     return counts.used + counts.mapped, anonymous() - counts.heap - counts.mapped
 
 
+def in_heap() -> int:
+    """What glibc's malloc has handed out of its heap, where a freed block leaves a hole. It maps large ones apart."""
+    return int(_malloc_counts().used)
+
+
+def frays_aligned_blocks() -> bool:
+    """Until 2.39, glibc's memalign left slivers beside a block, so that the next of its size did not fit its hole."""
+    name, version = platform.libc_ver()
+    return name == "glibc" and [int(part) for part in version.split(".")[:2]] < [2, 39]
+
+
 def freed() -> int:
-    """What malloc keeps for reuse. It creeps up for thousands of samples, just as a leak does."""
+    """What malloc keeps for reuse, in RAM. It creeps up for thousands of samples, just as a leak does."""
     counts = _malloc_counts()
-    return int(counts.heap - counts.used)
+    if not counts.heap:
+        return 0
+    # Of the main thread's heap, the kernel tells how much is in RAM. Other threads' heaps are taken to be, whole.
+    with open("/proc/self/smaps", "rb") as file:
+        absent = sum(int(size) - int(resident) for size, resident in _HEAP.findall(file.read())) * 1024
+    return int(counts.heap - counts.used - absent)
 
 
 class Window:

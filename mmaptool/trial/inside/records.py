@@ -72,6 +72,8 @@ class LoaderSurvey:
     making: int = 0  # what a worker usually takes to make a batch as large as the largest
     busy: int = 0  # the part of that which is private
     spike: int = 0  # what it took beyond that, once in a while
+    heap_sample: int = 0  # what torch takes of malloc's heap for a usual sample, if that frays the heap
+    heap_share: float = 0  # of a batch, that collate_fn makes in that heap
     collection: int = 0  # what a full garbage collection, which was yet to come, makes it copy
     fresh: int | None = None  # a spawned worker before it is sent the Dataset, where a forked one stood in
     address_space: int = 0
@@ -117,6 +119,8 @@ class Loop:
 
     loader: int | None = None  # the place of the one that it trains on
     beside: list[int] = field(default_factory=list)  # those that may run in the middle of that one's epoch
+    left_open: list[int] = field(default_factory=list)  # those that wait, part read, while it trains
+    lingers: bool = False  # the training loader's workers are still there when validation follows an epoch
     epochs: int | None = None  # as far as the script shows it
     steps: int = 0
     updates: int = 0  # by an optimizer
@@ -146,4 +150,3 @@ class Loop:
     gpu_rest: int = 0
     gpu_peak: int = 0
     gpu_context: int = 0  # what the process has on the device outside torch's allocator, if that could be read
-    uses_nccl: bool = False

@@ -263,6 +263,7 @@ class TrainerSchedule:
     batches: float  # after which it validates, saves or stops, without asking for another
     epochs: int | None
     validates_midway: bool
+    lingers: bool = False  # it counts the batches of an epoch, and so never tells the workers that it is over
 
 
 def find_trainer() -> Any:
@@ -282,7 +283,7 @@ def schedule(trainer: Any, batches: int | None) -> TrainerSchedule:
         every = getattr(trainer, "val_check_batch", None) or math.inf
         epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
         is_midway = trainer.val_check_interval != 1.0 or isinstance(trainer.val_check_interval, int)
-        return TrainerSchedule(min(steps, every, trainer.num_training_batches), epochs, is_midway)
+        return TrainerSchedule(min(steps, every, trainer.num_training_batches), epochs, is_midway, lingers=True)
     options = trainer.args
     steps = options.max_steps * options.gradient_accumulation_steps if options.max_steps > 0 else math.inf
     epochs = math.ceil(trainer.state.num_train_epochs) if batches else None

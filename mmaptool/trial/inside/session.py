@@ -145,11 +145,11 @@ class Session:
         if trainer and known.surveyor:
             schedule = script.schedule(trainer, known.surveyor.survey.batches)
             self.most_steps, loop.epochs = min(schedule.batches - 1, _MOST_STEPS), schedule.epochs
-            loop.beside = [other.place for other in others if schedule.validates_midway or other.is_running]
+            loop.beside, loop.lingers = [other.place for other in others if schedule.validates_midway], schedule.lingers
         else:
             loop.epochs = script.epochs(frames)
-            apart = [other for other in others if script.runs_apart(frames, other.loader)]
-            loop.beside = [other.place for other in others if other.is_running or other not in apart]
+            loop.beside = [other.place for other in others if not script.runs_apart(frames, other.loader)]
+        loop.left_open = [other.place for other in others if other.is_running]
         for place in dict.fromkeys(script.loaders_to_come(frames, self.lines)):
             loop.unmeasured.append(
                 f"{place} makes a DataLoader that the script had not come to; make it before the loop"
@@ -255,6 +255,8 @@ class Pass:
         session, gauge = self._session, self._session.gauge
         gauge.pause(in_step=self._served > 0 or gauge.loop.loader is not None)
         known = self._known or self._open()
+        if gauge.loop.loader not in (None, known.place) and known.place not in gauge.loop.beside:
+            gauge.loop.beside.append(known.place)
         surveyor = known.surveyor
         assert surveyor
         is_training = self._is_training(known)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import multiprocessing
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -65,6 +66,7 @@ class Surveyor:
         self._budget = Budget(math.inf, 0)
         self._sizes: dict[int, int] = {}
         self._efforts: list[tuple[int, int, int]] = []  # a batch's size, its part in shared memory, and what it took
+        self._in_heap: list[tuple[int, float]] = []  # a sample's bytes, and the share of the batch's
         self._worker: Worker
 
     def run(self, *, whole: bool) -> None:
@@ -144,6 +146,8 @@ class Surveyor:
         if size > survey.batch_bytes:
             survey.parts, survey.piped = parts, piped
         self._efforts.append((size, shared, max(answer["making"], size)))
+        if answer["sizes"]:
+            self._in_heap.append((answer["in_heap"][0], answer["in_heap"][1] / max(answer["sizes"][0], 1)))
         read = keys[: len(answer["sizes"])]
         answer["samples"] = sum(order.samples(key) if order and key else survey.batch_size for key in read)
         if is_new:
@@ -259,12 +263,15 @@ class Surveyor:
             survey.coverage = min(survey.samples_read / survey.length, 0.99)
         largest, shared, _ = max(self._efforts)
         efforts = [took * largest / size for size, _, took in self._efforts if 2 * size >= largest]
-        # What it keeps frays the heap as it goes. The readings have that, so only its first efforts count here.
-        gaps = max(reading.freed for reading in survey.readings)
-        efforts = sorted(efforts[:3] if gaps > MiB else efforts)
-        survey.making = int(efforts[len(efforts) // 2])
+        # The heap frays as it goes. The readings have that, so only the least effort counts here.
+        holes = max(reading.freed for reading in survey.readings)
+        survey.making = int(min(efforts) if holes > MiB else statistics.median_high(efforts))
         survey.busy = survey.making - shared
-        survey.spike = max(max(took for _, _, took in self._efforts) - gaps - int(_FRAGMENTATION * survey.making), 0)
+        survey.spike = max(max(took for _, _, took in self._efforts) - holes - int(_FRAGMENTATION * survey.making), 0)
+        samples, shares = zip(*self._in_heap, strict=True)
+        if memory.frays_aligned_blocks():
+            survey.heap_sample = min(statistics.median_high(samples), survey.busy // survey.batch_size)
+        survey.heap_share = min(statistics.median_high(shares), 1)
         survey.stretch = survey.stretch or _stretch(sizes, max(sizes, key=sizes.__getitem__))
         survey.stretch = _around_largest(survey.stretch)
         ranked = sorted(sizes.values(), reverse=True)

@@ -26,7 +26,6 @@ from . import batches, child, memory
 from .records import Reading
 
 _DEEPEST = 4
-_NOTHING_KEPT = 2**20
 is_worker = False  # in this process
 
 
@@ -57,11 +56,13 @@ class BatchMaker:
         self.source, self.send = source, send
         self.stream: Iterator[Any] | None = None
         self.largest = 0
+        self.in_heap = (0, 0)  # bytes of a sample, and of the batch, when one was last inspected
         self.flaws: dict[str, list[str]] = {}
-        self._freed, self._anonymous, self._allocated = memory.freed(), memory.anonymous(), memory.allocated()[0]
+        self._freed, self._anonymous = memory.freed(), memory.anonymous()
 
     def make(self, key: bytes | None, *, inspect: bool = False) -> Any:
         dataset, size = self.source.dataset, self.source.batch_size
+        before = memory.in_heap() if inspect else 0
         if key is None:
             self.stream = self.stream or iter(dataset)
             samples = list(itertools.islice(self.stream, size)) if size else next(self.stream)
@@ -73,9 +74,14 @@ class BatchMaker:
             samples = dataset.__getitems__(pickle.loads(key))
         else:
             samples = [dataset[index] for index in pickle.loads(key)]
-        if inspect and size and isinstance(samples, list):
-            self.flaws = dict(batches.flaws(samples[0], "sample")) | self.flaws
-        return self.source.collate(samples)
+        if not (inspect and size and isinstance(samples, list)):
+            return self.source.collate(samples)
+        self.flaws = dict(batches.flaws(samples[0], "sample")) | self.flaws
+        with_samples = memory.in_heap()
+        batch = self.source.collate(samples)
+        aligned = (with_samples - before) // len(samples) * batches.is_made_by_torch(samples[0])
+        self.in_heap = (max(aligned, 0), max(memory.in_heap() - with_samples, 0))
+        return batch
 
     def deliver(self, key: bytes | None) -> None:
         with suppress(StopIteration):
@@ -105,12 +111,9 @@ class BatchMaker:
             if time.time() > deadline:
                 break
         peak, reading = window.peak(), self.reading()
-        return answer | {"reading": reading, "making": peak - reading.anonymous}
+        return answer | {"reading": reading, "making": peak - reading.anonymous, "in_heap": self.in_heap}
 
     def reading(self) -> Reading:
-        if memory.allocated()[0] - self._allocated < _NOTHING_KEPT:
-            memory.trim()  # reading out of order frays the heap more than an epoch does
-            self._freed = memory.freed()
         freed, status = memory.freed() - self._freed, memory.status()
         freed = max(min(freed, memory.anonymous(status) - self._anonymous), 0)
         sizes = memory.own(os.getpid()) - freed, memory.anonymous(status) - freed, freed, status.get("VmPTE", 0)
