@@ -20,6 +20,7 @@ from scenarios import SETS
 HERE = Path(__file__).parent
 SHORT, AMPLE = 0.8, 1.3  # the limit, over the need
 MOST_FALSE_ALARMS, MOST_RAM_ERROR, NEAR = 0.05, 0.10, 2
+ATTEMPTS = 3  # the need is the greatest, since the shuffle and the heap differ from run to run
 UNSHARE = ["unshare", "-m"] if os.geteuid() == 0 else ["unshare", "-rm"]
 MiB = 2**20
 
@@ -52,10 +53,10 @@ class Record:
             raise NotYetRunError
         return result
 
-    def real(self, scenario, workers=(), limit=None):
+    def real(self, scenario, workers=(), limit=None, attempt=0):
         """The script itself. `workers` is for each of its loaders."""
         limits = {"shm": None, "memory": None} | ({scenario.limit: limit} if limit else {})
-        key = ["real", scenario.name, list(workers), limit]
+        key = ["real", scenario.name, list(workers), limit, attempt]
         run = {"key": key, "command": scenario.command(workers), **limits}
         if limits["memory"]:
             return self.get(key, lambda: self.for_runner.append(run))
@@ -100,8 +101,9 @@ def execute(runs, wrap):
 
 def score(record, scenario):
     """Survival is taken to be monotonic: what runs with more workers, or in less room, runs with fewer or in more."""
-    unlimited = record.real(scenario)
-    need = unlimited["shm" if scenario.limit == "shm" else "ram"]
+    unlimited = [record.real(scenario, attempt=attempt) for attempt in range(ATTEMPTS)]
+    rams = [run["ram"] for run in unlimited]
+    need = max(run["shm"] for run in unlimited) if scenario.limit == "shm" else max(rams)
     limits = {factor: int(need * factor) // 4096 * 4096 for factor in (SHORT, AMPLE)}
     answers = {factor: record.check(scenario, limit, for_real=factor == SHORT) for factor, limit in limits.items()}
     own = [loader["workers"] for loader in answers[AMPLE]["loaders"]]
@@ -124,6 +126,7 @@ def score(record, scenario):
     if len(runs) < len(wanted):
         raise NotYetRunError
     ran_ample, ran_short = runs.get("ample", runs["most"]), runs.get("short", False)
+    died_under = [answers[at]["verdict"] for at, ran in ((SHORT, ran_short), (AMPLE, ran_ample)) if not ran]
     return {
         "scenario": scenario.name,
         "script": scenario.script,
@@ -132,13 +135,12 @@ def score(record, scenario):
         "at_0.8": answers[SHORT]["verdict"],
         "at_1.3": answers[AMPLE]["verdict"],
         "ran_at_1.3": ran_ample,
-        "false_fit": any(
-            not ran and answers[factor]["verdict"] != "fails"
-            for factor, ran in ((SHORT, ran_short), (AMPLE, ran_ample))
-        ),
+        "false_fit": "fits" in died_under,
+        "died_tight": "tight" in died_under,
         "false_alarm": answers[AMPLE]["verdict"] != "fits",
-        "ram_mib": round(unlimited["ram"] / MiB),
-        "ram_error": round(answers[AMPLE]["peak"]["ram"] / unlimited["ram"] - 1, 3),
+        "ram_mib": round(max(rams) / MiB),
+        "ram_spread": round(1 - min(rams) / max(rams), 3),
+        "ram_error": round(answers[AMPLE]["peak"]["ram"] / max(rams) - 1, 3),
         "coverage": round(min(loader["coverage"] or 0 for loader in answers[AMPLE]["loaders"]), 2),
         "edge_at": factor,
         "max_workers": first,
@@ -151,6 +153,7 @@ def summarise(rows):
     """Print the totals, and return whether they meet the targets."""
     faults = {
         "false fits": [row for row in rows if row["false_fit"]],
+        "died under tight": [row for row in rows if row["died_tight"]],
         "false alarms": [row for row in rows if row["false_alarm"]],
         "RAM off by over 10%": [row for row in rows if abs(row["ram_error"]) > MOST_RAM_ERROR],
         "max_workers died": [row for row in rows if not row["survives"]],

@@ -21,7 +21,7 @@ class Scenario:
     def command(self, workers=()):
         launcher = TORCHRUN if self.script.startswith("torchrun ") else []
         program, *arguments = self.script.removeprefix("torchrun ").split()
-        changed = ["--workers", *map(str, workers[: 1 if program == "calibration" else None])] if workers else []
+        changed = ["--workers", *map(str, workers)] if workers else []
         return [sys.executable, *launcher, str(PROGRAMS / f"{program}.py"), *arguments, *changed]
 
 
@@ -31,35 +31,6 @@ def table(text):
 
 
 CALIBRATION = table("""
-c-images      | shm | ample | calibration --workers 4
-c-large       | shm | ample | calibration --workers 2 --kib 1024 --batch-size 24 --samples 480
-c-paths       | shm | ample | calibration --workers 3 --data paths --kib 16
-c-cached      | shm | ample | calibration --workers 3 --data cached --persistent --epochs 4 --kib 128 --samples 640
-c-padded      | shm | ample | calibration --workers 3 --data padded
-c-sorted      | shm | ample | calibration --workers 2 --data sorted --kib 128
-c-adam        | shm | ample | calibration --workers 2 --model 30 --adam --epochs 2 --samples 384
-c-spawn       | shm | ample | calibration --workers 2 --context spawn --samples 480
-images             | memory | ample | vision --workers 3 --batches 24
-many-workers       | memory | short | vision --workers 8 --batches 20
-no-workers         | memory | ample | vision --workers 0 --batches 16 --batch-size 32
-masks              | memory | ample | vision --workers 2 --data masked --batches 18
-annotations        | memory | short | vision --workers 5 --data annotated --batches 20 --epochs 2 --persistent
-cache-persistent   | memory | ample | vision --workers 2 --data cached --batches 16 --epochs 3 --persistent
-leak-persistent    | memory | ample | vision --workers 2 --data leaky --batches 20 --epochs 2 --persistent | --epochs 2
-preloaded          | memory | ample | vision --workers 2 --data preloaded --batches 20 --batch-size 32
-start-up-peak      | memory | ample | vision --workers 1 --data stacked --batches 24
-big-model          | memory | ample | vision --workers 2 --hidden 12000 --batches 18 --batch-size 8 --side 256
-two-loaders        | memory | ample | vision --workers 3 2 --batches 24
-shuffle-buffer     | memory | ample | vision --workers 3 --data shards --batches 24
-padded             | memory | ample | sequences --workers 3 --batches 22
-sorted             | memory | short | sequences --workers 5 --order rising --batches 20 --frames 800
-long-tailed        | memory | ample | sequences --workers 2 --lengths long-tailed --batches 20
-numpy-batches      | memory | ample | sequences --workers 2 --collate numpy --batches 18 --frames 700
-images-shm         | shm | short | vision --workers 6
-padded-shm         | shm | short | sequences --workers 5
-""")
-
-HELD_OUT = table("""
 thumbnails         | memory | ample | vision --workers 2 --side 96 --batch-size 48 --batches 18
 seven-workers      | memory | short | vision --workers 7 --side 144 --batch-size 20 --batches 16
 in-process         | memory | ample | vision --workers 0 --data masked --batches 10 --batch-size 28
@@ -120,6 +91,74 @@ lightning-epochs   | shm | short | with_lightning --workers 5 1 --epochs 2 --per
 lightning-ranks    | shm | ample | with_lightning --workers 2 1 --devices 2 --val-check-interval 0.5
 trainer            | shm | short | with_transformers --workers 4 --accumulate 2
 trainer-evaluates  | shm | ample | with_transformers --workers 2 --evaluate epoch --epochs 2
+long-images        | shm | ample | vision --workers 3 --batches 300 --side 160 --batch-size 16
+long-large         | shm | ample | vision --workers 2 --batches 150 --side 224 --batch-size 64
+long-padded        | shm | ample | sequences --workers 3 --batches 300
+long-sorted        | shm | ample | sequences --workers 3 --batches 300 --order rising
+long-tail          | shm | ample | sequences --workers 3 --batches 300 --lengths long-tailed
+""")
+
+HELD_OUT = table("""
+jpegs              | memory | ample | modalities --workers 2 --batches 16
+jpegs-six-workers  | memory | short | modalities --workers 6 --batches 18 --size 160
+jpegs-in-process   | memory | ample | modalities --workers 0 --batches 10 --batch-size 32
+jpegs-validated    | memory | ample | modalities --workers 3 2 --batches 18 --size 144
+mixup              | memory | ample | modalities --workers 2 --mixup --batches 16 --size 160
+video              | memory | ample | modalities --workers 2 --data clips --batch-size 4 --batches 16
+video-long-epoch   | memory | ample | modalities --workers 1 --data clips --batch-size 4 --size 96 --batches 70
+scans              | memory | ample | modalities --workers 3 --data volumes --batch-size 8 --batches 18
+scans-persistent   | memory | ample | modalities --workers 2 --data volumes --size 96 --epochs 2 --persistent
+waves              | memory | ample | modalities --workers 2 --data waves --batches 16 --batch-size 16
+waves-sorted       | memory | ample | modalities --workers 3 --data waves --order sorted --batches 20 --batch-size 16
+graphs             | memory | ample | modalities --workers 3 --data graphs --batches 18 --batch-size 24
+coco-like          | memory | ample | vision --workers 2 --data annotated --batches 16 --batch-size 26 --side 144
+growing-cache      | memory | ample | vision --workers 3 --data cached --batches 18 --batch-size 28
+stacked-start-up   | memory | ample | vision --workers 2 --data stacked --batches 16 --batch-size 30
+heavy-model        | memory | ample | vision --workers 3 --hidden 10000 --batches 18 --batch-size 10 --side 224
+jpegs-shm          | shm | short | modalities --workers 7 --batches 36
+jpegs-long-epoch   | shm | ample | modalities --workers 2 --batches 200 --batch-size 12
+jpegs-weighted     | shm | short | modalities --workers 5 --order weighted --batches 30
+jpegs-by-steps     | shm | ample | modalities --workers 3 --steps 50
+jpegs-far-away     | shm | short | modalities --workers 8 --latency 12 --batches 170 --batch-size 12 --size 96
+jpegs-two-loaders  | shm | ample | modalities --workers 4 3 --epochs 2 --batches 20
+mixup-shm          | shm | short | modalities --workers 5 --mixup --batches 28
+mixup-persistent   | shm | ample | modalities --workers 2 2 --mixup --epochs 2 --persistent --batches 16
+video-shm          | shm | short | modalities --workers 4 --data clips --batch-size 6
+video-large        | shm | ample | modalities --workers 2 --data clips --batch-size 8 --size 224 --batches 16
+scans-shm          | shm | short | modalities --workers 6 --data volumes --batch-size 6 --batches 30
+scans-long-epoch   | shm | ample | modalities --workers 2 --data volumes --batch-size 4 --batches 200
+waves-shm          | shm | short | modalities --workers 6 --data waves --batches 40
+waves-long-epoch   | shm | ample | modalities --workers 2 --data waves --batch-size 8 --batches 200
+waves-sorted-shm   | shm | short | modalities --workers 5 --data waves --order sorted --batches 40
+waves-two-corpora  | shm | ample | modalities --workers 3 --data waves --concat --order as-is --batches 32
+waves-far-away     | shm | ample | modalities --workers 6 --data waves --order sorted --latency 8 --batches 160
+waves-validated    | shm | ample | modalities --workers 3 2 --data waves --epochs 2 --batches 20
+tokens             | shm | short | modalities --workers 5 --data tokens --batches 30
+tokens-sorted      | shm | ample | modalities --workers 2 --data tokens --order sorted
+tokens-persistent  | shm | ample | modalities --workers 3 --data tokens --epochs 3 --persistent --batches 18
+graphs-shm         | shm | short | modalities --workers 6 --data graphs --batches 36
+graphs-by-steps    | shm | ample | modalities --workers 2 --data graphs --steps 60
+graphs-weighted    | shm | ample | modalities --workers 4 --data graphs --order weighted --batches 32
+masks-long-epoch   | shm | ample | vision --workers 2 --data masked --batches 180 --batch-size 8 --side 112
+ten-workers        | shm | short | vision --workers 10 --side 112 --prefetch 3 --batches 48 --batch-size 12
+spawned-masks      | shm | ample | vision --workers 2 --context spawn --data masked --batches 14
+forkserver-mapped  | shm | ample | vision --workers 2 --context forkserver --data mapped --batches 16
+leak-two-epochs    | shm | ample | vision --workers 2 --data leaky --batches 18 --epochs 2 --persistent | --epochs 2
+momentum           | shm | ample | vision --workers 3 --hidden 9000 --optimizer RMSprop --epochs 2 --batches 18
+val-every-eight    | shm | ample | vision --workers 2 1 --val-every 8 --batch-size 16
+stream-of-five     | shm | short | vision --workers 5 --data shards --batches 45 --batch-size 16
+rare-padded        | shm | ample | sequences --workers 2 --lengths rare --batches 48 --batch-size 12 --frames 400
+tail-falling       | shm | ample | sequences --workers 4 --order falling --lengths long-tailed --frames 700 --batches 44
+uniform-buckets    | shm | short | sequences --workers 5 --order buckets --batches 44
+ranks-tail         | shm | ample | torchrun sequences --workers 2 --lengths long-tailed --batches 16 --frames 400
+ranks-falling      | shm | short | torchrun sequences --workers 3 --order falling --batches 18
+accelerate-ranks   | shm | short | torchrun with_accelerate --workers 3
+accelerate-own     | shm | short | with_accelerate --workers 5 --mmaptool
+lightning-plain    | shm | short | with_lightning --workers 4 1
+lightning-midway   | shm | ample | with_lightning --workers 2 2 --val-check-interval 0.25
+lightning-ddp      | shm | ample | with_lightning --workers 1 1 --devices 2 --persistent
+trainer-steps      | shm | ample | with_transformers --workers 2 --evaluate steps
+trainer-persistent | shm | short | with_transformers --workers 5 --epochs 2 --persistent
 """)
 
 SETS = {"calibration": CALIBRATION, "held-out": HELD_OUT}
