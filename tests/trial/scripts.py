@@ -84,6 +84,10 @@ def leaks_and_caches():
     fit(leaky, epochs=int(sys.argv[2]))
 
 
+def long_epoch():
+    fit(DataLoader(Images(1600, MiB // 2), 8, shuffle=True, num_workers=2))
+
+
 def looks_first():
     """A pass for statistics comes before the model, which is left after three steps."""
     loader = DataLoader(list(torch.arange(100.0)), 5)

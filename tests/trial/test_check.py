@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -105,6 +106,18 @@ def test_a_leak_is_carried_through_the_epochs_and_a_cache_to_its_end(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not "2.33" <= platform.libc_ver()[1] < "2.39", reason="the holes are those of this glibc")
+def test_the_holes_of_a_long_epoch_make_it_tight_and_the_fix_closes_them(tmp_path):
+    fixed = check(tmp_path, "long_epoch", "--memory", "8g", env={"MALLOC_MMAP_THRESHOLD_": "65536"})
+    # Real workers have come to keep 130 samples each, which for these two is 130 MiB.
+    answer = check(tmp_path, "long_epoch", "--memory", fixed["peak"]["ram"] + 120 * MiB)
+    holes = finding(answer, "that the workers have freed")
+    assert holes["verdict"] == answer["verdict"] == "tight"
+    assert holes["fixes"][0]["text"].endswith("MALLOC_MMAP_THRESHOLD_=65536")
+    assert answer["loaders"][0]["max_workers"] == 1
+
+
+@pytest.mark.slow
 def test_a_pass_before_training_is_whole_and_the_model_after_it_is_counted(tmp_path):
     result = cli("check", "--memory", "300m", "--", sys.executable, SCRIPTS, "looks_first", cwd=tmp_path, code=1)
     assert result.stdout.startswith("sum 4950\nFAILS: host-oom-kill")
@@ -167,5 +180,7 @@ def test_trainers_and_launchers(tmp_path, script, launcher, ranks, loaders):
     assert [(each["workers"], each["batch_size"]) for each in answer["loaders"]] == loaders
     assert all(each["coverage"] == 1 for each in answer["loaders"])
     assert ranks * 6 * MiB <= answer["peak"]["shm"] < ranks * 20 * MiB
+    if "lightning" in script:  # it holds one batch beside the queue, and its sanity check leaves two of 2 MiB waiting
+        assert answer["peak"]["shm"] == pytest.approx(ranks * 9 * MiB, abs=MiB / 2)
     assert not (tmp_path / "done").exists()
     assert not list(tmp_path.glob("**/*checkpoint*"))
