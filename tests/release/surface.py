@@ -22,6 +22,7 @@ KEPT_DATASET = ROOT / "tests/datasets/version-1-npy"
 FOLDER_MARK = b"{folder}"
 _SPECIAL_METHODS = {"__array__", "__enter__", "__exit__", "__getitem__", "__getitems__", "__iter__", "__len__"}
 _DATASET_SOURCE = "import numpy as np\n\ndef make():\n    return [str(row) * 99 for row in range(64)]\n"
+_SCRIPT_SOURCE = "import torch\n\nfor batch in torch.utils.data.DataLoader(range(64), num_workers=1):\n    pass\n"
 
 
 def parameters(function):
@@ -87,6 +88,7 @@ def json_keys(folder):
     (folder / "a.csv").write_text("x,y,pet\n1,2.5,cat\n3,4.5,dog\n")
     (folder / "job.log").write_text("RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.\n")
     (folder / "mine.py").write_text(_DATASET_SOURCE)
+    (folder / "train.py").write_text(_SCRIPT_SOURCE)
     np.save(folder / "a.npy", np.arange(6))
     runs = {
         "convert": "convert a.csv -o out --field v=x,y --field pet:category",
@@ -95,6 +97,7 @@ def json_keys(folder):
         "inspect": "inspect out --stats --head 1",
         "inspect a file": "inspect a.npy",
         "verify": "verify out",
+        "copy": "copy out copied",
         "host": "host",
         "plan": "plan --shape 2**20,64 --dtype f4 --layout python-shm --workers 2 --shm-size 64m",
         "dry-run": "dry-run --shape 8,8 --dtype f4",
@@ -103,6 +106,7 @@ def json_keys(folder):
         "shm": "shm",
     }
     answers = {name: cli_json(*line.split(), cwd=folder, code=None) for name, line in runs.items()}
+    answers["check"] = cli_json("check", "--shm-size", "16k", "--", sys.executable, "train.py", cwd=folder, code=None)
     cli("watch", "--report", "report.json", "--", sys.executable, "-c", "import time; time.sleep(1)", cwd=folder)
     answers["watch"] = json.loads((folder / "report.json").read_text())
     answers["shm"] = dict.fromkeys(answers["shm"])  # what its lists hold depends on the machine
@@ -127,6 +131,8 @@ def orders(folder):
     found = {
         "batches": rows.batches(5, seed=1, epoch=2),
         "batches of a rank": rows.batches(4, seed=3, start=1, rank=1, world_size=2, drop_last=True),
+        "batches by blocks": rows.batches(5, shuffle="blocks", seed=1),
+        "mix": [mmaptool.mix([rows, rows.subset([1, 2, 3])], [3, 1], seed=2)[:]],
         "loader, first pass": list(loader),
         "loader, second pass": list(loader),
     }

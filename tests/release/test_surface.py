@@ -73,7 +73,8 @@ def test_no_json_key_is_gone(release, tmp_path):
 
 
 def test_shuffles_keep_their_order(release, tmp_path):
-    assert surface.orders(tmp_path) == recorded(release, "orders")
+    then, now = recorded(release, "orders"), surface.orders(tmp_path)
+    assert {name: now[name] for name in then} == then
 
 
 def test_pickled_readers_give_their_rows(release):
