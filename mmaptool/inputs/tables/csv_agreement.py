@@ -71,4 +71,7 @@ class Agreement:
                 f"{unsure.place}: the point in {unsure.cell} may mark thousands, as {with_commas} has decimal commas",
                 "give --decimal , if it does; otherwise convert the files separately",
             )
+        if unsure and "," not in unsure.cell and delimiter == b";" and not with_points:
+            note = "numbers such as 1.234 are taken to have a decimal point; if it marks thousands, give --decimal ,"
+            return replace(own, notes=(*own.notes, note))
         return replace(own, decimal=",") if with_commas and not with_points else own

@@ -180,6 +180,12 @@ def test_the_decimal_mark_agrees_across_files(convert):
         convert(commas, points, "a;b\n1,234;3\n")
 
 
+def test_a_point_that_may_mark_thousands_between_semicolons_is_warned_of(convert):
+    with pytest.warns(UserWarning, match="if it marks thousands, give --decimal ,"):
+        assert convert("a;b\n1.234;3\n")["data"].tolist() == [[1.234, 3]]
+    assert convert("a;b\n1.234;3\n", decimal=",")["data"].tolist() == [[1234, 3]]
+
+
 @pytest.mark.filterwarnings("ignore:.*is taken as")
 def test_the_header_agrees_across_files(convert):
     assert convert("0,1\n0.5,2\n", "0,1\n3,4\n")["data"].tolist() == [[0.5, 2], [3, 4]]
