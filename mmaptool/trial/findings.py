@@ -324,7 +324,8 @@ def _doubts(job: MeasuredJob, checks: list[Check]) -> Iterator[Finding]:
     for check in _checks(wary):
         if check.finding.verdict == Verdict.FAILS:
             reasons = list(_unread(job))
-            ways_out = (Fix("read every sample: mmaptool check --full"),) * bool(reasons)
+            has_more = bool(reasons) and not all(each.survey.has_read_epoch for each in job.loaders)
+            ways_out = (Fix("read every sample: mmaptool check --full"),) * has_more
             if job.loop.released >= _WORTH_NAMING and check.finding.code in _MEMORY:
                 reasons.append(
                     f"the start-up freed {format_size(job.loop.released)} in small blocks, which malloc may keep"
@@ -355,6 +356,7 @@ def _unread(job: MeasuredJob) -> Iterator[str]:
     for loader in job.loaders:
         if (scale := wary.scale(loader)) > 1:
             read = f"{loader.survey.dataset} was read in part ({describe_coverage(loader.survey, loader.coverage)})"
+            read += ", as its sampler drew no more in an epoch" * loader.survey.has_read_epoch
             yield f"{read}, and its batches vary widely: the rest may hold some {scale:.0f} times as large"
         if wary.allocated(loader) > job.allocated(loader):
             rate = format_size(loader.growth.allocated.rate)

@@ -88,6 +88,12 @@ def long_epoch():
     fit(DataLoader(Images(1600, MiB // 2), 8, shuffle=True, num_workers=2))
 
 
+def samplers():
+    varied = [torch.ones(2**10 * (1 + index % 7) ** 3) for index in range(200)]
+    _split = DataLoader(varied, sampler=torch.utils.data.SubsetRandomSampler(range(50)), num_workers=1)
+    fit(DataLoader(varied, sampler=torch.utils.data.WeightedRandomSampler([1] * 200, 200), num_workers=2))
+
+
 def looks_first():
     """A pass for statistics comes before the model, which is left after three steps."""
     loader = DataLoader(list(torch.arange(100.0)), 5)

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import platform
 import sys
@@ -109,12 +110,24 @@ def test_a_leak_is_carried_through_the_epochs_and_a_cache_to_its_end(tmp_path):
 @pytest.mark.skipif(not "2.33" <= platform.libc_ver()[1] < "2.39", reason="the holes are those of this glibc")
 def test_the_holes_of_a_long_epoch_make_it_tight_and_the_fix_closes_them(tmp_path):
     fixed = check(tmp_path, "long_epoch", "--memory", "8g", env={"MALLOC_MMAP_THRESHOLD_": "65536"})
-    # Real workers have come to keep 130 samples each, which for these two is 130 MiB.
-    answer = check(tmp_path, "long_epoch", "--memory", fixed["peak"]["ram"] + 120 * MiB)
+    usual = check(tmp_path, "long_epoch", "--memory", "8g")
+    # Real workers have come to keep 130 samples each, which for these two is 130 MiB, and the peak counts half.
+    assert usual["peak"]["ram"] - fixed["peak"]["ram"] == pytest.approx(65 * MiB, rel=0.3)
+    answer = check(tmp_path, "long_epoch", "--memory", int(usual["peak"]["ram"] / 0.89))
     holes = finding(answer, "that the workers have freed")
     assert holes["verdict"] == answer["verdict"] == "tight"
     assert holes["fixes"][0]["text"].endswith("MALLOC_MMAP_THRESHOLD_=65536")
     assert answer["loaders"][0]["max_workers"] == 1
+
+
+@pytest.mark.slow
+def test_a_subset_is_read_whole_and_a_draw_with_replacement_is_not(tmp_path):
+    answer = check(tmp_path, "samplers", "--memory", "8g", "--shm-size", "12m")
+    split, drawn = (each["coverage"] for each in answer["loaders"])
+    assert (split, drawn) == (1, pytest.approx(1 - 1 / math.e, abs=0.12))
+    doubt = finding(answer, "its sampler drew no more")
+    assert doubt["verdict"] == "tight"
+    assert not any("--full" in fix["text"] for fix in doubt["fixes"])
 
 
 @pytest.mark.slow

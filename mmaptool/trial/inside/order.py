@@ -10,6 +10,8 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
+from torch.utils.data import SubsetRandomSampler
+
 from . import memory
 
 _GLANCE = 64  # batches, which show whether the sampler just counts
@@ -45,6 +47,8 @@ class Order:
         self._length = length_of(loader.dataset)
         sampler, before = sampler_of(loader), memory.anonymous()
         self.batches = length_of(sampler)
+        drawing = getattr(sampler, "sampler", sampler)
+        self._subset = len(drawing) if isinstance(drawing, SubsetRandomSampler) else None
         keys = iter(sampler)
         glance = list(itertools.islice(keys, _GLANCE))
         self.held = max(memory.anonymous() - before, 0)
@@ -94,6 +98,8 @@ class Order:
 
     def share_of_dataset(self, positions: int) -> float:
         """How much of the Dataset a pass reaches, which is not all if the sampler draws with replacement."""
+        if self._subset:  # no later pass reaches the rest
+            return positions * self.batch_size / self._subset
         if self._stride or not self._length or positions < self.count:
             return positions * self.batch_size / (self._length or 1)
         seen = bytearray(self._length) if self._length < 2**28 else bytearray()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -98,6 +99,10 @@ class LoaderSurvey:
     def is_worked_out(self) -> bool:
         """Whether it would be, and the worker that was measured was not."""
         return self.pickles and self.tried in (None, "fork")
+
+    @property
+    def has_read_epoch(self) -> bool:
+        return self.samples_read + self.batch_size > (self.epoch_samples or math.inf)
 
     @property
     def batch_bytes(self) -> int:
