@@ -135,7 +135,8 @@ def execute(run):
         signal_all(pids, signal.SIGKILL)
         os.wait()
     subprocess.run(["umount", "-l", "/dev/shm"], check=True)
-    cause = "oom-kill" if is_killed else "shm-full" if "shared memory" in text or "Bus error" in text else None
+    is_full = any(words in text for words in ("shared memory", "Bus error", "(shm-full)"))  # the last is our loader's
+    cause = "oom-kill" if is_killed else "shm-full" if is_full else None
     if status and not cause:
         return {"error": text[-2000:]}
     return {"survived": not (status or is_killed), "cause": cause, **peak, "seconds": round(time.monotonic() - began)}
