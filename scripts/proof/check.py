@@ -77,7 +77,9 @@ class Record:
             ended = subprocess.run(command, capture_output=True, text=True)
             return json.loads(ended.stdout) if ended.returncode in (0, 1) else {"error": ended.stderr[-2000:]}
 
-        return self.get(["check", scenario.name, limit], make)
+        answer = self.get(["check", scenario.name, limit], make)
+        # The programs take the training loader's workers first, but Lightning makes that loader last.
+        return answer | {"loaders": answer["loaders"][:: -1 if "lightning" in scenario.script else 1]}
 
     def use_runner(self):
         runs, self.for_runner = self.for_runner, []
