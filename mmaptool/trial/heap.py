@@ -13,7 +13,8 @@ from mmaptool.trial.sizes import MeasuredLoader
 from mmaptool.units import MiB
 
 LARGEST_KEPT = 32 * MiB  # malloc returns a larger block as soon as it is freed: DEFAULT_MMAP_THRESHOLD_MAX
-_MOST_SAMPLES = 130  # holes of the size of a sample that torch allocated
+_MOST_SAMPLES = 130  # holes of the size of a sample, where it is of the kind that frays the heap
+_MOST_OTHER_SAMPLES = 30  # and of any other, which usually leaves few
 _MOST_BATCHES = 2  # and of a batch that collate_fn made privately
 _FIRST, _LAST = 8, 100  # batches of one worker, between which the holes grow with the logarithm
 _SAMPLES_A_HOLE = 3  # at the least, where the worker keeps something of each sample
@@ -32,5 +33,6 @@ def frayed(loader: MeasuredLoader, samples: float, batch_size: int, scale: float
     large = 1 if at_worst else loader.among_largest(_MOST_BATCHES + 1, batches)
     in_use = min(survey.busy, max(loader.growth.holes.amounts)) * large
     batch = min(survey.heap_share * survey.batch_bytes * scale * large, LARGEST_KEPT)
-    most = _MOST_SAMPLES * survey.heap_sample + _MOST_BATCHES * batch
+    holes = _MOST_SAMPLES if survey.frays else _MOST_OTHER_SAMPLES * at_worst
+    most = holes * survey.heap_sample + _MOST_BATCHES * batch
     return int(in_use + most * min(progress, 1) * (1 if at_worst else _ODDS))

@@ -73,7 +73,8 @@ class LoaderSurvey:
     making: int = 0  # what a worker usually takes to make a batch as large as the largest
     busy: int = 0  # the part of that which is private
     spike: int = 0  # what it took beyond that, once in a while
-    heap_sample: int = 0  # what torch takes of malloc's heap for a usual sample, if that frays the heap
+    heap_sample: int = 0  # what a usual sample takes of malloc's heap
+    frays: bool = False  # torch allocates it, under a glibc that cannot reuse the hole of an aligned block
     heap_share: float = 0  # of a batch, that collate_fn makes in that heap
     collection: int = 0  # what a full garbage collection, which was yet to come, makes it copy
     fresh: int | None = None  # a spawned worker before it is sent the Dataset, where a forked one stood in

@@ -191,7 +191,7 @@ class Surveyor:
         survey.grown_attribute = max(
             (name for name in grown if grown[name] > 0), key=grown.__getitem__, default=survey.grown_attribute
         )
-        survey.newest_file, survey.flaws = now["newest_file"], now["flaws"]
+        survey.newest_file, survey.flaws, survey.frays = now["newest_file"], now["flaws"], now["frays"]
         survey.address_space, survey.writable = now["address_space"], now["writable"]
 
     def _growth(self) -> int:
@@ -269,8 +269,7 @@ class Surveyor:
         survey.busy = survey.making - shared
         survey.spike = max(max(took for _, _, took in self._efforts) - holes - int(_FRAGMENTATION * survey.making), 0)
         samples, shares = zip(*self._in_heap, strict=True)
-        if memory.frays_aligned_blocks():
-            survey.heap_sample = min(statistics.median_high(samples), survey.busy // survey.batch_size)
+        survey.heap_sample = min(statistics.median_high(samples), survey.busy // survey.batch_size)
         survey.heap_share = min(statistics.median_high(shares), 1)
         survey.stretch = survey.stretch or _stretch(sizes, max(sizes, key=sizes.__getitem__))
         survey.stretch = _around_largest(survey.stretch)

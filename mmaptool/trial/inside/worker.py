@@ -57,6 +57,7 @@ class BatchMaker:
         self.stream: Iterator[Any] | None = None
         self.largest = 0
         self.in_heap = (0, 0)  # bytes of a sample, and of the batch, when one was last inspected
+        self.is_made_by_torch = False  # that sample
         self.flaws: dict[str, list[str]] = {}
         self._freed, self._anonymous = memory.freed(), memory.anonymous()
 
@@ -79,8 +80,8 @@ class BatchMaker:
         self.flaws = dict(batches.flaws(samples[0], "sample")) | self.flaws
         with_samples = memory.in_heap()
         batch = self.source.collate(samples)
-        aligned = (with_samples - before) // len(samples) * batches.is_made_by_torch(samples[0])
-        self.in_heap = (max(aligned, 0), max(memory.in_heap() - with_samples, 0))
+        self.in_heap = (max(with_samples - before, 0) // len(samples), max(memory.in_heap() - with_samples, 0))
+        self.is_made_by_torch = batches.is_made_by_torch(samples[0])
         return batch
 
     def deliver(self, key: bytes | None) -> None:
@@ -128,6 +129,7 @@ class BatchMaker:
             "writable": status.get("VmData", status["RssAnon"]),
             "collections": [generation["collections"] for generation in gc.get_stats()],
             "flaws": self.flaws,
+            "frays": self.is_made_by_torch and memory.frays_aligned_blocks(),
         }
 
     def collect(self) -> int:
