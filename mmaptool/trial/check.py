@@ -9,9 +9,12 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from mmaptool.errors import MissingExtraError, MmaptoolError, UsageError
 from mmaptool.findings import Code, Finding, Verdict, worst
@@ -25,6 +28,7 @@ from mmaptool.system.facts import Host
 from mmaptool.trial import findings, gauge, inside, outcome
 from mmaptool.trial.findings import LoaderReport, ScriptReport
 from mmaptool.trial.gauge import Look
+from mmaptool.trial.inside.child import EVENTS
 from mmaptool.trial.inside.records import Kind, LoaderSurvey, Loop
 from mmaptool.trial.inside.startup import SITECUSTOMIZE
 from mmaptool.trial.job import MeasuredJob, neediest
@@ -35,6 +39,11 @@ from mmaptool.units import GiB, format_count
 _SECONDS, _DATASET_SECONDS = 50.0, 36.0  # after the first batch, by default
 _OVERTIME = 5.0  # past those, the script is taken to hang
 _STRAGGLERS = 10.0  # seconds for the other ranks once one is done, since they may be waiting for it
+_SHELLS = ("sh", "bash", "dash", "zsh", "make")
+_SEES = (
+    "check needs Python 3.10 or later, without -I, -E or -S, and comes in through PYTHONPATH: "
+    'add to that, as in PYTHONPATH="src:$PYTHONPATH", and do not replace it'
+)
 _FRAME = re.compile(r'^ *File "(?P<file>[^"]+)", line \d+, in .*(?:\n {4}[^ ^~].*)?', re.MULTILINE)
 _NOT_THEIRS = re.compile(r"^<|[/\\](?:mmaptool|(?:site|dist)-packages)[/\\]|[/\\]lib[/\\](?:python|multiproc)", re.I)
 
@@ -48,14 +57,18 @@ class _Reports(Observer):
     makers: set[int] = field(default_factory=set)  # the processes that made a loader
     at_first_batch: dict[int, Look] = field(default_factory=dict)
     startup: int = 0
+    later_shm: int = 0  # the most that was held open or mapped, once the start-up was over
     startups: dict[int, int] = field(default_factory=dict)
     heaps: dict[int, int] = field(default_factory=dict)  # each process's largest, while it started
     surveys: dict[int, dict[int, LoaderSurvey]] = field(default_factory=dict)  # by place, then by process
     loops: dict[int, Loop] = field(default_factory=dict)
     deadline: float = math.inf
     last_news: float = 0
+    is_wrapped: bool = False  # a shell started the script, and may have more to run
+    folder: Path = Path()
 
     def prepare(self, folder: Path) -> dict[str, str]:
+        self.folder = folder
         if not self.has_site:
             return {}
         (folder / "site").mkdir()
@@ -68,7 +81,10 @@ class _Reports(Observer):
         if "sample" in event:
             sample = run.latest
             if not self.at_first_batch:
+                self._refuse_unseen(sample)
                 self.startup = max(self.startup, sample.usage.ram + max(sample.surges.values(), default=0))
+            else:
+                self.later_shm = max(self.later_shm, sample.usage.shm)
             for pid in sample.private.keys() - self.at_first_batch.keys():
                 self.startups[pid] = max(self.startups.get(pid, 0), sample.private[pid] + sample.surges.get(pid, 0))
                 self.heaps[pid] = max(self.heaps.get(pid, 0), sample.heaps[pid])
@@ -76,13 +92,21 @@ class _Reports(Observer):
             self.makers.add(event["pid"])
         elif "began" in event:
             self.at_first_batch[event["pid"]], self.ranks = run.latest, max(self.ranks, event["began"])
+            self.is_wrapped |= any(name in _SHELLS for _, name in _lineage(event["pid"], run.latest))
         elif "deadline" in event:
             self.deadline = min(self.deadline, event["deadline"] + _OVERTIME)
         elif "survey" in event:
             survey = LoaderSurvey.from_fields(event["survey"])
             self.surveys.setdefault(survey.place, {})[event["pid"]] = survey
         elif "loop" in event:
-            self.loops[event["pid"]] = Loop(**event["loop"])
+            self.loops[event["pid"]] = Loop.from_fields(event["loop"])
+
+    def _refuse_unseen(self, sample: Look) -> None:
+        """A Python that loads torch without our sitecustomize would train to its end, and save."""
+        for pid in filter(_has_loaded_torch, sample.private if self.has_site else ()):
+            reports = [(self.folder / EVENTS / str(each)).exists() for each, _ in _lineage(pid, sample)]
+            if reports and not any(reports):
+                raise MmaptoolError("the command started a Python that check cannot see into, so it was stopped", _SEES)
 
     def is_done(self, run: Run) -> bool:
         if time.time() > self.deadline:
@@ -112,8 +136,22 @@ class _Reports(Observer):
         loop.released = max(
             self.heaps.get(pid, 0) - look.heaps.get(pid, 0) for pid, look in self.at_first_batch.items()
         )
-        shm = run.peak.shm + loop.loose_shm
+        shm = max(run.peak.shm, max(self.later_shm, *(sample.usage.shm for sample in samples)) + loop.loose_shm)
         return MeasuredJob(tuple(loaders), loop, host, ranks_run, ranks_run, startup, others, shm, shared, here.has_gpu)
+
+
+def _has_loaded_torch(pid: int) -> bool:
+    with suppress(OSError):
+        return b"/libtorch_python" in Path(f"/proc/{pid}/maps").read_bytes()
+    return False
+
+
+def _lineage(pid: int, sample: Look) -> list[tuple[int, str]]:
+    """A process and its ancestors within the run, with their names."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return [(each.pid, each.name()) for each in (process, *process.parents()) if each.pid in sample.private]
+    return []
 
 
 def _task(host: Host, seconds: float, *, full: bool = False, is_script: bool = True) -> dict[str, Any]:
@@ -150,7 +188,7 @@ def check(
     job = seen.job(run, host, here)
     job = job and replace(job, ranks=ranks or job.ranks, epochs=epochs)
     if job and seen.loops and not (run.error or run.stopped):
-        return _with_caveats(findings.judge(job), job)
+        return _with_caveats(findings.judge(job), job, is_wrapped=seen.is_wrapped)
     if run.timed_out or run.finished or (seen.loops.keys() and not run.interrupted):
         raise _unfinished(run, seen)
     return _cut_short(run, seen, job, host, here)
@@ -193,12 +231,14 @@ def dry_run_dataset(
     return replace(report, capacity=report.loaders[0].capacity if report.loaders else Capacity())
 
 
-def _with_caveats(report: ScriptReport, job: MeasuredJob) -> ScriptReport:
+def _with_caveats(report: ScriptReport, job: MeasuredJob, *, is_wrapped: bool) -> ScriptReport:
     loop = job.loop
     taken = f"{format_count(loop.steps, 'step')} of its loop" + ", in which no model was trained" * (
         not loop.has_trained
     )
     notes = [*report.notes, f"the script's start-up ran, and {taken}; it was then killed"]
+    if is_wrapped:
+        notes.append("whatever the shell would run after this script was not seen; check that on its own")
     if not processes.DETAILED:
         notes.append("only private memory can be measured on this system, and not its brief peaks")
     return replace(report, notes=tuple(notes))
@@ -238,7 +278,7 @@ def _unfinished(run: Run, seen: _Reports) -> MmaptoolError:
             "the script's DataLoaders gave no batch", "check the paths that it reads, from this folder"
         )
     what = "never read from its DataLoader" if seen.makers else "made no DataLoader"
-    hint = "check sees torch's DataLoader, in Python 3.10 or later without -I, -E or -S; try `mmaptool watch`"
+    hint = f"check sees only torch's DataLoader, so try `mmaptool watch`. Also, {_SEES}"
     return MmaptoolError(f"the command ran to its end, and {what}", hint)
 
 

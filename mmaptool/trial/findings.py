@@ -57,7 +57,7 @@ def judge(job: MeasuredJob) -> ScriptReport:
     least = (
         Verdict.FITS if job.is_script else Verdict.TIGHT
     )  # for growth: a Dataset alone does not say how long it is read
-    causes = [*_loop_growth(job, checks, least)]
+    causes = [*_loop_growth(job, checks, least), *_kept_batches(job, checks, least)]
     for loader in job.loaders:
         causes += [*_copies(job, loader, checks), *_growth(job, loader, checks, least), *_pinning(job, loader)]
     if not job.is_script and any(
@@ -153,7 +153,9 @@ def _changes(loaders: tuple[LoaderReport, ...], *, together: bool) -> list[Fix]:
 def _with_ways_out(check: Check, job: MeasuredJob, changes: list[Fix]) -> Finding:
     finding, lines = check.finding, [check.finding.message]
     if finding.code == Code.SHM_FULL:
-        lines = [*(line for loader in job.loaders for line in _in_shm(job, loader)), f"the job {finding.message}"]
+        lines = [line for loader in job.loaders for line in _in_shm(job, loader)]
+        lines += [f"the script's own files and segments there take {format_size(job.shm)}"] * (job.shm >= _WORTH_NAMING)
+        lines.append(f"the job {finding.message}")
         if any(_held(loader.survey, Kind.TENSOR) and _pickles(loader.survey) for loader in job.loaders):
             changes = [Fix("allocate it with mmaptool.torch.shared_tensor, which /dev/shm does not bound"), *changes]
     ways = (*finding.fixes, *changes) if check.settable else (*changes, *finding.fixes)
@@ -285,12 +287,22 @@ def _loop_growth(job: MeasuredJob, checks: list[Check], least: Verdict) -> Itera
             message=message,
             fixes=(way_out,),
         )
-    if loop.kept_tensors:
-        limit = _nearest(checks, Code.OPEN_FILES, Code.SHM_FULL, Code.MAP_COUNT, *_MEMORY)
-        kept = f"{format_count(round(loop.kept_tensors), 'tensor')} ({format_size(loop.kept_bytes)})"
-        message = f"the training loop keeps {kept} of each batch\nafter {steps:,} steps, the job {limit.message}"
+
+
+def _kept_batches(job: MeasuredJob, checks: list[Check], least: Verdict) -> Iterator[Finding]:
+    limit = _nearest(checks, Code.OPEN_FILES, Code.SHM_FULL, Code.MAP_COUNT, *_MEMORY)
+    for kept in job.loop.kept:
+        loader, tensors = job.loader_of(kept), format_count(round(kept.tensors), "tensor")
+        what, whose = f"{tensors} ({format_size(kept.size)})", f"{loader.survey.dataset} ({loader.survey.made_at})"
+        if kept.is_per_step:
+            message = f"the training loop keeps {what} of each batch of {whose}"
+            message += f"\nafter {job.steps_of(loader):,} steps, the job {limit.message}"
+        else:
+            message = f"the script keeps {what} of a pass over {whose}\nwith them, the job {limit.message}"
+        is_endless = kept.is_per_step and job.epoch_batches(loader) is None
         way_out = Fix("clone() what you keep of a batch: a worker's tensor holds a segment and a descriptor")
-        yield replace(limit, verdict=worst([least, limit.verdict]), message=message, fixes=(way_out,))
+        verdict = worst([Verdict.UNKNOWN if is_endless else least, limit.verdict])
+        yield replace(limit, verdict=verdict, message=message, fixes=(way_out,))
 
 
 def _pinning(job: MeasuredJob, loader: MeasuredLoader) -> Iterator[Finding]:
@@ -338,13 +350,20 @@ def _doubts(job: MeasuredJob, checks: list[Check]) -> Iterator[Finding]:
             yield replace(
                 check.finding, verdict=Verdict.TIGHT, message=message, fixes=(*ways_out, *check.finding.fixes)
             )
+    if job.is_script and not job.epochs:
+        yield from _later_epochs(job)
+
+
+def _later_epochs(job: MeasuredJob) -> Iterator[Finding]:
+    """Growth that one epoch has room for."""
     planned, last = job.loop.epochs, _last_epoch(job)
-    if last and planned and not job.epochs and planned > last:
-        limit = max(_checks(replace(job, epochs=planned)), key=lambda check: check.fullness).finding
-        message = f"the script runs {planned:,} epochs, and if the growth goes on it {limit.message}"
-        yield replace(
-            limit, verdict=Verdict.TIGHT, message=message, fixes=(Fix(f"judge them all: --epochs {planned}"),)
-        )
+    if not last or (planned and planned <= last):
+        return
+    limit = max(_checks(replace(job, epochs=planned or last + 1)), key=lambda check: check.fullness).finding
+    runs = f"runs {planned:,} epochs, and" if planned else f"does not show how long it runs, and in epoch {last + 1:,},"
+    message = f"the script {runs} if the growth goes on it {limit.message}"
+    way_out = Fix(f"judge them all: --epochs {planned or 'N'}")
+    yield replace(limit, verdict=Verdict.TIGHT, message=message, fixes=(way_out,))
 
 
 def _holes(job: MeasuredJob) -> int:
@@ -365,7 +384,8 @@ def _unread(job: MeasuredJob) -> Iterator[str]:
 
 def _last_epoch(job: MeasuredJob) -> int | None:
     """The last that growth lets the job finish, if there is one."""
-    if not (job.loop.growth or job.loop.kept_tensors or any(each.growth.allocated.rate for each in job.loaders)):
+    keeps_batches = any(each.is_per_step for each in job.loop.kept)
+    if not (job.loop.growth or keeps_batches or any(each.growth.allocated.rate for each in job.loaders)):
         return None
     last = greatest(_MOST_EPOCHS, lambda epochs: not _is_passed(replace(job, epochs=epochs)), 1)
     return last if last != _MOST_EPOCHS else None
@@ -399,6 +419,8 @@ def _notes(job: MeasuredJob) -> Iterator[str]:
 
 
 def _assumptions(job: MeasuredJob) -> Iterator[str]:
+    if job.loop.has_trained and not (job.loop.has_settled or job.loop.unmeasured):
+        yield "the loop does not grow from step to step: it could not be run for long enough to tell"
     if len(job.loaders) > 1:
         yield "a step on another loader takes no more than a training step"
     for loader in job.loaders:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import json
 import os
 import shutil
@@ -42,20 +43,29 @@ class Guard:
             code: min(max(LEAST_FLOOR, int(room * FLOOR_SHARE)), GREATEST_FLOOR) for code, room in gauge.rooms().items()
         }
 
-    def start(self) -> None:
+    def start(self) -> bool:
         threading.Thread(target=self._await_dismissal, daemon=True).start()
-        for rank in range(self.order["ranks"]):
-            child = subprocess.Popen(
-                self.order["command"],
-                stdin=subprocess.DEVNULL,
-                stdout=sys.stdout,
-                stderr=sys.stderr,
-                env=os.environ | self.order["environment"] | {RANK_VARIABLE: str(rank), "TMPDIR": str(scratch())},
-                preexec_fn=None if sys.platform == "win32" else _give_way,
-            )
-            self.children.append(child)
+        try:
+            self.children.extend(map(self._start_rank, range(self.order["ranks"])))
+        except OSError as error:
+            if error.errno not in (errno.ENOEXEC, errno.ENOENT):
+                raise
+            hint = "a script needs a first line such as #!/bin/bash, and no Windows line ends; or run it as bash SCRIPT"
+            emit(misuse=[f"cannot run {self.order['command'][0]!r}: {error.strerror}", hint])
+            return False
         emit(groups=[child.pid for child in self.children])
         threading.Thread(target=self._sample, daemon=True).start()
+        return True
+
+    def _start_rank(self, rank: int) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            self.order["command"],
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stdout,
+            stderr=sys.stderr,
+            env=os.environ | self.order["environment"] | {RANK_VARIABLE: str(rank), "TMPDIR": str(scratch())},
+            preexec_fn=None if sys.platform == "win32" else _give_way,
+        )
 
     def _await_dismissal(self) -> None:
         while os.read(0, 1):
@@ -196,8 +206,7 @@ def main() -> None:
     guard = Guard(json.loads(sys.stdin.buffer.readline()))
     try:
         try:
-            guard.start()
-            ending = guard.guard()
+            ending = guard.guard() if guard.start() else {}
         finally:
             guard.end_run()
         emit(ended=ending)

@@ -14,7 +14,7 @@ from mmaptool.fit.demand import Phase, Use
 from mmaptool.limits.needs import BatchQueue, Needs, nccl_shm, pinned_block
 from mmaptool.system.facts import Host
 from mmaptool.trial.heap import LARGEST_KEPT, frayed
-from mmaptool.trial.inside.records import Kind, Loop
+from mmaptool.trial.inside.records import Kept, Kind, Loop
 from mmaptool.trial.sizes import RISK, WARY_RISK, MeasuredLoader
 from mmaptool.units import MiB, format_count
 
@@ -251,20 +251,38 @@ class MeasuredJob:
         gradients = loop.parameters * (self.ranks > 1 and self.ranks_run == 1 and not loop.gpu_peak)
         return size + gradients + (costs.CUDA_BUILD + costs.CUDA_CONTEXT) * self.lacks_gpu + _KERNEL_PROCESS
 
+    def steps_of(self, loader: MeasuredLoader) -> int:
+        return (self.epoch_batches(loader) or self.loop.steps) * (self.epochs or 1)
+
     def loop_steps(self) -> int:
-        return (self.epoch_batches(self.training) or self.loop.steps) * (self.epochs or 1)
+        """Of loaders that are read in step, the shorter may be cycled."""
+        return max(self.steps_of(each) for each in self.loaders if each is self.training or self._is_in_step(each))
+
+    def _is_in_step(self, loader: MeasuredLoader) -> bool:
+        return loader.survey.place in self.loop.beside and loader.survey.place in self.loop.left_open
+
+    def loader_of(self, kept: Kept) -> MeasuredLoader:
+        return next(each for each in self.loaders if each.survey.place == kept.place)
+
+    def _kept(self, loader: MeasuredLoader) -> tuple[int, int]:
+        """The tensors of its batches that the script comes to keep, and their bytes."""
+        tensors = size = 0.0
+        for kept in (each for each in self.loop.kept if each.place == loader.survey.place):
+            more_batches = loader.survey.batch_size / self.setting(loader).batch_size
+            tensors += kept.tensors * (self.steps_of(loader) if kept.is_per_step else more_batches)
+            size += kept.size * (self.steps_of(loader) * self.scale(loader) if kept.is_per_step else 1)
+        return int(tensors), int(size + tensors * self.host.page_size / 2)
 
     def _resident(self, active: MeasuredLoader | None) -> Iterator[Use]:
-        loop, training = self.loop, self.training
+        loop = self.loop
         yield Use("the script, with its model", self.process(active))
         yield Use("what malloc may keep of the start-up", loop.released * self.is_wary)
         yield Use("--reserve", self.reserve)
         yield Use("what the loop keeps of each step", int(loop.growth * max(self.loop_steps() - loop.steps, 0)))
-        kind = self._shm_kind() if self.setting(training).workers else "private"
-        per_batch = loop.kept_bytes * self.scale(training) + loop.kept_tensors * self.host.page_size / 2
-        yield Use("what the loop keeps of each batch", int(per_batch * self.loop_steps()), kind)
         yield from self._pinned()
         for loader in self.loaders:
+            kind = self._shm_kind() if self.setting(loader).workers else "private"
+            yield Use("the batches that the script keeps", self._kept(loader)[1], kind)
             if loader.survey.is_worked_out and self.setting(loader).workers:
                 moved = loader.survey.held(Kind.TENSOR)
                 yield Use("tensors moved to shared memory for the workers", moved, self._shm_kind())
@@ -278,8 +296,7 @@ class MeasuredJob:
         together = [active, *waiting]
         for loader in self.loaders:
             if loader in together:
-                is_in_step = loader.survey.place in loop.beside and loader.survey.place in loop.left_open
-                yield from self._reading(loader, is_waiting=not (loader is active or is_in_step))
+                yield from self._reading(loader, is_waiting=not (loader is active or self._is_in_step(loader)))
             else:
                 yield from self._workers(loader, at_work=loop.lingers and loader is training)
         workers, survey = self.setting(training).workers, training.survey
@@ -354,7 +371,8 @@ class MeasuredJob:
         workers, queue, samples = self.setting(loader).workers, self.queue(loader), self.different_samples(loader)
         # Each tensor of a batch from a worker is a segment, open and mapped.
         tensors = len(survey.parts)
-        received = ((self.in_flight(loader) + 1) * tensors + int(loop.kept_tensors * self.loop_steps())) * bool(workers)
+        kept = sum(self._kept(each)[0] for each in self.loaders if self.setting(each).workers)
+        received = (self.in_flight(loader) + 1) * tensors * bool(workers) + kept
         sent = (survey.prefetch + 1) * tensors
         files, maps = growth.descriptors.at(samples), growth.mappings.at(samples)
 
@@ -394,4 +412,5 @@ def neediest(loops: list[Loop]) -> Loop:
     unmeasured = list(dict.fromkeys(itertools.chain(*(each.unmeasured for each in loops))))
     spared = list(dict.fromkeys(itertools.chain(*(each.spared for each in loops))))
     most = {name: max(getattr(each, name) for each in loops) for name in amounts}
-    return replace(loop, **most, unmeasured=unmeasured, spared=spared)
+    kept = max((each.kept for each in loops), key=lambda kept: sum(each.size for each in kept))
+    return replace(loop, **most, unmeasured=unmeasured, spared=spared, kept=kept)

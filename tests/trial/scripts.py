@@ -1,7 +1,9 @@
 """Training scripts as users write them. The first argument names one, and they write in the current folder."""
 
 import atexit
+import itertools
 import os
+import shutil
 import signal
 import sys
 import time
@@ -114,6 +116,56 @@ def keeps_batches():
         (weight * batch.mean()).backward()
         kept.append(batch)
     validate()
+
+
+def keeps_other_batches():
+    """Of a pass before training, and of the longer of two loaders that are read in step."""
+    weight, pool = torch.ones(1, requires_grad=True), []
+    short, long, val = (DataLoader(Images(count), 4, num_workers=1) for count in (16, 400, 120))
+    _seen = list(val)
+    for first, second in zip(itertools.cycle(short), long):
+        (weight * first.mean()).backward()
+        pool.append(second)
+
+
+def accumulates_and_leaks():
+    """For as many steps as it likes, which is not a number of epochs."""
+    weight, outputs = torch.ones(1, requires_grad=True), []
+    optimizer = torch.optim.SGD([weight])
+    batches = itertools.chain.from_iterable(itertools.repeat(DataLoader(Images(), 4)))
+    for step in range(1, 10_000):
+        outputs.append(next(batches) + 1)
+        (weight * outputs[-1].mean()).backward()
+        if step % 4 == 0:
+            optimizer.step()
+
+
+def saves_at_once():
+    weight = torch.ones(1, requires_grad=True)
+    for step, batch in enumerate(DataLoader(Images(size=16))):
+        (weight * batch.mean()).backward()
+        if step % 1000 == 0:
+            torch.save(weight, "model.tmp")
+            getattr(shutil, sys.argv[2])("model.tmp", "best.pt")
+            os.replace("model.tmp", "model.pt")
+            assert torch.load("model.pt") == weight
+
+
+def trains_unfed():
+    """On batches that it has read beforehand, or with no DataLoader at all."""
+    fit(list(DataLoader(Images(size=16))) if sys.argv[2] == "list" else [torch.ones(1)] * 256)
+    Path("done").touch()
+
+
+class InShm(Images):
+    def __getitem__(self, index):
+        Path("/dev/shm/staged/labels").read_bytes()
+        Path(f"/dev/shm/cached-{index}").write_bytes(bytes(MiB // 4))
+        return torch.ones(1)
+
+
+def fills_shm():
+    fit(DataLoader(InShm(), 4, num_workers=1))
 
 
 def crashes():

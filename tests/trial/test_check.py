@@ -147,6 +147,65 @@ def test_kept_batches_and_a_loader_to_come(tmp_path):
     assert finding(answer, "makes a DataLoader that the script had not come to")["verdict"] == "unknown"
 
 
+@pytest.mark.slow
+def test_what_is_kept_is_put_down_to_its_own_loader(tmp_path):
+    answer = check(tmp_path, "keeps_other_batches", "--shm-size", "64m", code=1)
+    assert answer["peak"]["shm"] == pytest.approx((4 + 100 + 30) * MiB, abs=10 * MiB)
+    assert finding(answer, "keeps 30 tensors (30 MiB) of a pass")["verdict"] == "fails"
+    assert finding(answer, "after 100 steps")["verdict"] == "fails"
+
+
+@pytest.mark.slow
+def test_a_leak_under_accumulation_and_of_no_known_length_is_tight(tmp_path):
+    answer = check(tmp_path, "accumulates_and_leaks", "--memory", "1g")
+    assert finding(answer, "the training loop keeps 1 MiB of each step")
+    assert finding(answer, "does not show how long it runs")["verdict"] == answer["verdict"] == "tight"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("copy", "verdict"), [("copyfile", "fits"), ("copy2", "unknown")])
+def test_a_script_finds_what_it_saved_or_is_not_blamed(tmp_path, copy, verdict):
+    for name in ("model.pt", "best.pt"):
+        (tmp_path / name).write_text("old")
+    answer = check(tmp_path, f"saves_at_once {copy}", "--memory", "8g")
+    assert answer["verdict"] == verdict
+    assert verdict == "fits" or finding(answer, "as it looked for model.tmp, which it had been kept from writing")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"model.pt": "old", "best.pt": "old"}
+
+
+@pytest.mark.slow
+def test_training_that_reads_no_loader_is_stopped(tmp_path):
+    answer = check(tmp_path, "trains_unfed list", "--memory", "8g")
+    assert finding(answer, "while no DataLoader was being read")["verdict"] == answer["verdict"] == "unknown"
+    assert "trains before it reads any DataLoader" in check(tmp_path, "trains_unfed none", code=2)["error"]["cause"]
+    assert not (tmp_path / "done").exists()
+
+
+@pytest.mark.slow
+def test_files_in_shm_are_counted_whoever_put_them_there(tmp_path):
+    stage = 'mkdir /dev/shm/staged; cd /dev/shm/staged; : > labels; head -c 32M /dev/zero > data; cd "$OLDPWD"; "$@"; :'
+    launcher = ["sh", "-c", stage, "-", sys.executable]
+    answer = check(tmp_path, "fills_shm", "--shm-size", "64m", launcher=launcher, prefix=private_tmpfs("128m"), code=1)
+    assert answer["peak"]["shm"] == pytest.approx((32 + 64) * MiB, abs=MiB)
+    assert any("whatever the shell would run after" in note for note in answer["notes"])
+
+
+def test_a_python_that_cannot_be_seen_into_is_stopped(tmp_path):
+    error = check(tmp_path, "trains_unfed list", launcher=["env", "PYTHONPATH=.", sys.executable], code=2)["error"]
+    assert "cannot see into" in error["cause"]
+    assert "$PYTHONPATH" in error["hint"]
+    assert not (tmp_path / "done").exists()
+
+
+@pytest.mark.parametrize("text", [b"true\n", b"#!/bin/sh\r\ntrue\r\n"])
+def test_a_wrapper_that_cannot_be_run(tmp_path, text):
+    (wrapper := tmp_path / "train.sh").write_bytes(text)
+    wrapper.chmod(0o755)
+    error = cli("check", "--", wrapper, code=2).stderr
+    assert "#!/bin/bash" in error
+    assert "Traceback" not in error
+
+
 def test_a_crash_is_the_scripts_own(tmp_path):
     error = cli("check", "--", sys.executable, SCRIPTS, "crashes", cwd=tmp_path, code=2).stderr
     assert "your code raised an exception while taking training steps" in error

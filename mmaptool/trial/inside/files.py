@@ -1,10 +1,11 @@
-"""Keeps a script that is cut short from harming the user's files, or leaving its own in /dev/shm."""
+"""Keeps a script that is cut short from harming the user's files."""
 
 from __future__ import annotations
 
 import builtins
 import functools
 import io
+import itertools
 import os
 import stat
 import sys
@@ -12,49 +13,31 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from . import child, memory
+from . import child
 
-_SHM = "/dev/shm/"
-
-
-def record_shm_files() -> None:
-    """The guard removes them, since the script's own clean-up will never run."""
-
-    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if (event == "os.mkdir" or (event == "open" and arguments[2] & os.O_CREAT)) and _is_path(arguments[0]):
-            path = os.path.abspath(os.fsdecode(arguments[0]))
-            if path.startswith(_SHM) and not os.path.lexists(path):
-                with open(child.scratch() / child.MADE_FILE, "ab") as made:
-                    made.write(os.fsencode(path) + b"\0")
-
-    if memory.DETAILED:
-        sys.addaudithook(on_event)
-
-
-def loose_shm() -> int:
-    """The size of those that this process neither maps nor holds open, which the guard therefore cannot see."""
-    total = 0
-    with suppress(FileNotFoundError), open("/proc/self/maps", "rb") as maps:
-        held = {*map(os.fsencode, memory.open_paths()), *(line.split(None, 5)[-1].strip() for line in maps)}
-        for path in set((child.scratch() / child.MADE_FILE).read_bytes().split(b"\0")) - held:
-            with suppress(OSError):
-                total += os.stat(path).st_blocks * 512
-    return total
+_KEPT_COPIES = 4  # of diverted files, since a script may save a large model at every step
 
 
 def _is_path(value: object) -> bool:
     return isinstance(value, str | bytes | os.PathLike)
 
 
-class Protection:
-    """From the first batch on, what would replace an older file goes nowhere, and so does `torch.save`.
+def _full(path: Any) -> str:
+    return os.path.abspath(os.fsdecode(path))
 
-    `stop` is called in place of a change that cannot be sent elsewhere, and does not return.
+
+class Protection:
+    """What would replace an older file is diverted to the run's own folder, and so is `torch.save`.
+
+    The script can still open and rename what it wrote last. `stop` is called in place of a change that cannot be
+    diverted, and does not return.
     """
 
     def __init__(self, started: float, spared: list[str], stop: Callable[[str], None]) -> None:
-        self._started, self._spared, self._stop, self._pid = started, spared, stop, os.getpid()
+        self._started, self._spared, self._stop, self.pid = started, spared, stop, os.getpid()
         self._open = builtins.open
+        self._copies: dict[str, str] = {}  # by the path that the script knows each by
+        self._slots = itertools.cycle(range(_KEPT_COPIES))
 
     def install(self, torch: Any) -> None:
         real_save = torch.save
@@ -64,25 +47,50 @@ class Protection:
             if not (_is_path(f) and self._is_theirs(f)):
                 real_save(obj, f, *arguments, **options)
                 return
-            with self._open(self._divert(f), "wb") as nowhere:
-                real_save(obj, nowhere, *arguments, **options)
+            with self._open(self._divert(f), "wb") as elsewhere:
+                real_save(obj, elsewhere, *arguments, **options)
 
         @functools.wraps(self._open)
         def open_file(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
             is_diverted = "w" in mode and "+" not in mode and self._is_older(file)
-            return self._open(self._divert(file) if is_diverted else file, mode, *arguments, **options)
+            path = self._divert(file) if is_diverted else self._copy_of(file) or file
+            return self._open(path, mode, *arguments, **options)
 
         torch.save, builtins.open, io.open = save, open_file, open_file
+        os.rename, os.replace = self._renaming(os.rename), self._renaming(os.replace)
         sys.addaudithook(self._on_event)
 
+    def explains(self, error: BaseException | None) -> str | None:
+        """The diverted file that the script missed, if that is what it raised."""
+        path = error.filename if isinstance(error, FileNotFoundError) else None
+        return os.fsdecode(path) if path and _is_path(path) and _full(path) in map(_full, self._spared) else None
+
+    def _renaming(self, real: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(real)
+        def rename(src: Any, dst: Any, **folders: Any) -> None:
+            if self._copy_of(src):
+                self._note(dst, self._copies.pop(_full(src)))
+            else:
+                real(src, dst, **folders)
+
+        return rename
+
+    def _copy_of(self, path: Any) -> str | None:
+        return self._copies.get(_full(path)) if self._copies and _is_path(path) else None
+
     def _divert(self, path: Any) -> str:
+        copy = self._copy_of(path) or os.path.join(child.scratch(), f"diverted-{self.pid}-{next(self._slots)}")
+        self._note(path, copy)
+        return copy
+
+    def _note(self, path: Any, copy: str) -> None:
         self._spared += [name for name in [os.fsdecode(path)] if name not in self._spared]
-        return os.path.join(child.scratch(), f"diverted-{self._pid}")
+        self._copies = {known: each for known, each in self._copies.items() if each != copy} | {_full(path): copy}
 
     def _is_theirs(self, path: Any) -> bool:
-        full = os.path.abspath(os.fsdecode(path))
+        full = _full(path)
         is_cache = "__pycache__" in full or f"{os.sep}.triton{os.sep}" in full
-        return os.getpid() == self._pid and not is_cache and not full.startswith(str(child.scratch()))
+        return os.getpid() == self.pid and not is_cache and not full.startswith(str(child.scratch()))
 
     def _is_older(self, path: Any) -> bool:
         with suppress(OSError, ValueError):

@@ -7,15 +7,19 @@ import math
 import mmap
 import os
 import weakref
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from . import memory
-from .records import Loop
+from .records import Kept, Loop
 
 _LEAST_GROWTH = 2**17  # bytes a step; less cannot be told from warming up, in so few steps
 _SETTLED = 6  # steps, before which growth is not looked for
+_LEAST_MARKS = 4  # that a rate is taken from
+_FEW_BATCHES = 4  # a loop may hold so many without collecting them
 _LATER_FORKS = (2, 8)  # updates after which it is forked again: once it has the optimizer's state, and once settled
 
 
@@ -23,14 +27,14 @@ class _Mark(NamedTuple):
     step: int
     in_malloc: int
     elsewhere: int
-    batch_bytes: int
-    tensors: int
+    batches: dict[int, tuple[int, int]]  # the tensors that are alive and their bytes, by the loader's place
 
 
 class LoopGauge:
     def __init__(self) -> None:
         self.loop = Loop()
-        self.alive: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()  # the tensors of the batches that it was given
+        # The tensors of the batches that it was given, by the loader's place.
+        self.alive: dict[int, weakref.WeakSet[mmap.mmap]] = defaultdict(weakref.WeakSet)
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.backward_passes = 0
         self._window: memory.Window | None = None
@@ -41,6 +45,10 @@ class LoopGauge:
     @property
     def work(self) -> int:
         return self.backward_passes + self.loop.updates
+
+    @property
+    def has_settled(self) -> bool:
+        return sum(mark.step >= _SETTLED for mark in self._marks) >= _LEAST_MARKS
 
     def on_backward(self) -> None:
         self.backward_passes += 1
@@ -77,16 +85,26 @@ class LoopGauge:
         """`largest` and `tensors` describe the largest batch."""
         loop = self.loop
         loop.steps += 1
-        sizes = [len(block) for block in self.alive]
+        sizes = [len(block) for blocks in self.alive.values() for block in blocks]
         # Under gradient accumulation, only steps at the same point of the cycle can be compared.
         if loop.updates > self._marked_updates or not self.optimizers:
             self._marked_updates = loop.updates
-            self._marks.append(_Mark(loop.steps, *memory.allocated(), sum(sizes), len(sizes)))
+            batches = {place: (len(blocks), sum(map(len, blocks))) for place, blocks in self.alive.items()}
+            self._marks.append(_Mark(loop.steps, *memory.allocated(), batches))
             if len(self._marks) in _LATER_FORKS:
                 self._close_later()
                 self._snapshots.append(memory.IdleFork())
         held = min(math.ceil(len(sizes) / tensors), math.ceil(sum(sizes) / largest - 0.05) + 1) if tensors else 1
         loop.held = max(loop.held, held) if loop.steps > 1 else held
+
+    def end_pass(self, place: int, tensors: int) -> None:
+        """Note what a pass that was no training has collected. A batch of it has so many tensors."""
+        if len(blocks := self.alive[place]) > _FEW_BATCHES * tensors:
+            kept = Kept(place, len(blocks), sum(map(len, blocks)), is_per_step=False)
+            earlier = [each for each in self.loop.kept if each.place == place]
+            self.loop.kept = [each for each in self.loop.kept if each.place != place]
+            self.loop.kept.append(max([kept, *earlier], key=lambda each: each.size))
+            blocks.clear()
 
     def _close_later(self) -> None:
         if len(self._snapshots) > 1:
@@ -99,25 +117,28 @@ class LoopGauge:
         loop.stale = sum(snapshot.close() for snapshot in self._snapshots)
         loop.stale_later = max(loop.stale_later, loop.stale)
         loop.mappings = memory.mappings()
-        loop.growth = sum(self._rate(where, _LEAST_GROWTH, _SETTLED) for where in ("in_malloc", "elsewhere"))
-        loop.kept_tensors = self._rate("tensors", 0.5, 0)
-        if loop.kept_tensors:
-            loop.kept_bytes, loop.held = self._rate("batch_bytes", 0, 0), 1
+        loop.has_settled = self.has_settled
+        loop.growth = self._rate(lambda mark: mark.in_malloc, _LEAST_GROWTH, _SETTLED)
+        loop.growth += self._rate(lambda mark: mark.elsewhere, _LEAST_GROWTH, _SETTLED)
+        if kept := [each for each in map(self._kept_of_each_step, self.alive) if each.tensors]:
+            loop.kept, loop.held = loop.kept + kept, 1
         weights = {id(w): w for each in self.optimizers for group in each.param_groups for w in group["params"]}
         loop.parameters = sum(weight.numel() * weight.element_size() for weight in weights.values())
         if torch.cuda.is_initialized():
             self._read_gpu()
         return loop
 
-    def _rate(self, quantity: str, least: float, first_step: int) -> float:
+    def _kept_of_each_step(self, place: int) -> Kept:
+        tensors = self._rate(lambda mark: mark.batches.get(place, (0, 0))[0], 0.5, 0)
+        return Kept(place, tensors, self._rate(lambda mark: mark.batches.get(place, (0, 0))[1], 0, 0), is_per_step=True)
+
+    def _rate(self, amount: Callable[[_Mark], int], least: float, first_step: int) -> float:
         """For each step, if it grew in each third of the steps."""
         marks = [mark for mark in self._marks if mark.step >= first_step]
-        if len(marks) < 4:
+        if len(marks) < _LEAST_MARKS:
             return 0
         thirds = [marks[(len(marks) - 1) * part // 3] for part in range(4)]
-        rates = [
-            (getattr(b, quantity) - getattr(a, quantity)) / (b.step - a.step) for a, b in itertools.pairwise(thirds)
-        ]
+        rates = [(amount(b) - amount(a)) / (b.step - a.step) for a, b in itertools.pairwise(thirds)]
         return float(sorted(rates)[1]) if min(rates) >= max(least, max(rates) / 8 if least else 0) else 0
 
     def _read_gpu(self) -> None:

@@ -120,6 +120,16 @@ class LoaderSurvey:
 
 
 @dataclass
+class Kept:
+    """The tensors that the script keeps of one loader's batches: of each step of its training, or else in all."""
+
+    place: int
+    tensors: float
+    size: float
+    is_per_step: bool
+
+
+@dataclass
 class Loop:
     """The training process of one rank, without its batches."""
 
@@ -142,17 +152,21 @@ class Loop:
     stale: int = 0  # pages that it rewrote after a fork, whose old copies the workers keep
     stale_later: int = 0  # the same for the workers of a later epoch, forked when the optimizer has its state
     released: int = 0  # of the heap, after its start-up; one small block in the way, and malloc would have kept it
-    loose_shm: int = 0  # files that it put in /dev/shm, and does not hold open
+    loose_shm: int = 0  # its files in /dev/shm that it does not hold open
     address_space: int = 0
     writable: int = 0
     descriptors: int = 0
     mappings: int = 0
 
     held: int = 1  # batches that it still has when it asks for the next
-    kept_bytes: float = 0  # for each step: of the batches themselves
-    kept_tensors: float = 0
-    growth: float = 0  # and of its own memory
+    kept: list[Kept] = field(default_factory=list)
+    growth: float = 0  # of its own memory, for each step
+    has_settled: bool = False  # it took enough steps for that to show
 
     gpu_rest: int = 0
     gpu_peak: int = 0
     gpu_context: int = 0  # what the process has on the device outside torch's allocator, if that could be read
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Loop:
+        return replace(cls(**fields), kept=[Kept(**each) for each in fields["kept"]])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import gc
+import itertools
 import linecache
 import math
 import os
@@ -15,11 +16,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 _TRAINS = re.compile(r"^[^#\n]*(\.backward\(|[tT]rainer\S*\.(fit|train)\()", re.MULTILINE)
-_LOOPS = (ast.For, ast.While)
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+LOOPS = (ast.For, ast.While)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _REBUILDERS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
@@ -49,18 +50,36 @@ def their_frames() -> list[FrameType]:
     return [frame for frame in stack() if is_theirs(frame.f_code.co_filename)]
 
 
-def where(frame: FrameType) -> str:
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+class Place(NamedTuple):
+    path: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.path)}:{self.line}"
 
 
-def _source(path: str) -> str:
+def place_of(frame: FrameType) -> Place:
+    return Place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def their_stack() -> list[Place]:
+    return [place_of(frame) for frame in their_frames()]
+
+
+def library_call() -> str:
+    """The library's function or class that the script is in the middle of calling."""
+    called = list(itertools.takewhile(lambda frame: not is_theirs(frame.f_code.co_filename), stack()))
+    return called[-1].f_code.co_name if called else ""
+
+
+def source(path: str) -> str:
     return "".join(linecache.getlines(path))
 
 
 @functools.cache
-def _tree(path: str) -> ast.AST:
+def tree(path: str) -> ast.AST:
     with suppress(SyntaxError, ValueError):
-        return ast.parse(_source(path))
+        return ast.parse(source(path))
     return ast.parse("")
 
 
@@ -72,7 +91,7 @@ def reading() -> Iterator[None]:
     try:
         yield
     finally:
-        _tree.cache_clear()
+        tree.cache_clear()
         if was_enabled:
             gc.enable()
 
@@ -80,21 +99,22 @@ def reading() -> Iterator[None]:
 def guards_main() -> bool:
     """Whether a spawned worker, which imports the main script, would stop short of running it."""
     path = getattr(sys.modules["__main__"], "__file__", None)
-    return not path or "__name__" in _source(path)
+    return not path or "__name__" in source(path)
 
 
-def _their_sources() -> Iterator[str]:
+def their_files() -> list[str]:
+    """Those that have been imported."""
     modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
     paths = (vars(module).get("__file__") for module in modules)
-    return (_source(path) for path in paths if isinstance(path, str) and path.endswith(".py") and is_theirs(path))
+    return [path for path in paths if isinstance(path, str) and path.endswith(".py") and is_theirs(path)]
 
 
 def has_training_code() -> bool:
-    return any(map(_TRAINS.search, _their_sources()))
+    return any(_TRAINS.search(source(path)) for path in their_files())
 
 
 def sets_start_method() -> bool:
-    return any("set_start_method(" in source for source in _their_sources())
+    return any("set_start_method(" in source(path) for path in their_files())
 
 
 def is_rebuilding() -> bool:
@@ -111,17 +131,21 @@ def unwrapped(dataset: Any) -> Any:
     return dataset.dataset if type(dataset).__name__ == "IterableDatasetShard" else dataset
 
 
-def _statements(frame: FrameType) -> list[ast.stmt]:
-    """Those that the frame is in the middle of, within its own function, the outermost first."""
+def lines_of(node: ast.stmt | ast.expr) -> range:
+    return range(node.lineno, (node.end_lineno or 0) + 1)
+
+
+def statements(place: Place) -> list[ast.stmt]:
+    """Those that the place is in the middle of, within its own function, the outermost first."""
     found: list[ast.stmt] = []
-    for node in ast.walk(_tree(frame.f_code.co_filename)):
-        if isinstance(node, ast.stmt) and node.lineno <= frame.f_lineno <= (node.end_lineno or 0):
-            found = [] if isinstance(node, _FUNCTIONS) else [*found, node]
+    for node in ast.walk(tree(place.path)):
+        if isinstance(node, ast.stmt) and place.line in lines_of(node):
+            found = [] if isinstance(node, FUNCTIONS) else [*found, node]
     return found
 
 
 def _loops(frame: FrameType) -> list[ast.For | ast.While]:
-    return [node for node in _statements(frame) if isinstance(node, _LOOPS)]
+    return [node for node in statements(place_of(frame)) if isinstance(node, LOOPS)]
 
 
 def training_lines(frames: list[FrameType]) -> tuple[FrameType, range] | None:
@@ -129,10 +153,10 @@ def training_lines(frames: list[FrameType]) -> tuple[FrameType, range] | None:
     frames = [frame for frame in frames if not frame.f_code.co_flags & 0x20]  # generators come and go with each batch
     looping = next((frame for frame in reversed(frames) if _loops(frame)), None)
     frame = looping or next(iter(frames), None)
-    if frame is None or not (looping or find_trainer()) or not _statements(frame):
+    if frame is None or not (looping or find_trainer()) or not statements(place_of(frame)):
         return None
-    node = _loops(frame)[0] if looping else _statements(frame)[-1]
-    last = node.body[-1] if isinstance(node, _LOOPS) else node
+    node = _loops(frame)[0] if looping else statements(place_of(frame))[-1]
+    last = node.body[-1] if isinstance(node, LOOPS) else node
     return frame, range(node.lineno, (last.end_lineno or 0) + 1)
 
 
@@ -141,27 +165,28 @@ def epochs(frames: list[FrameType]) -> int | None:
     loops = [(frame, loop) for frame in reversed(frames) for loop in _loops(frame)]
     if not loops or not _is_over_batches(frames[0]):
         return None
-    count = 1
-    for frame, loop in loops[:-1]:
-        match loop:
-            case ast.For(iter=ast.Call(func=ast.Name(id="range" | "trange"), args=arguments)):
-                bounds = [_value(argument, frame) for argument in arguments]
-                if not all(isinstance(bound, int) for bound in bounds):
-                    return None
-                count *= len(range(*bounds))
-            case _:
-                return None
-    return count
+    counts = [_rounds(loop.iter, frame) if isinstance(loop, ast.For) else None for frame, loop in loops[:-1]]
+    return None if None in counts else math.prod(filter(None, counts))
+
+
+def _rounds(iterable: ast.expr, frame: FrameType) -> int | None:
+    match iterable:
+        case ast.Call(func=ast.Name(id="range" | "trange"), args=arguments):
+            bounds = [_value(argument, frame) for argument in arguments]
+            return len(range(*bounds)) if all(isinstance(bound, int) for bound in bounds) else None
+        case ast.Call(func=ast.Name(id="tqdm" | "enumerate") | ast.Attribute(attr="tqdm"), args=[inner, *_]):
+            return _rounds(inner, frame)
+    return len(items) if type(items := _value(iterable, frame)) in (list, tuple, range) else None
 
 
 def _is_over_batches(frame: FrameType) -> bool:
     """Whether it is a `for` statement that asks for the batch, and not a call of next()."""
-    statements = _statements(frame)
-    return bool(statements) and isinstance(statements[-1], ast.For) and not frame.f_code.co_flags & 0x20
+    around = statements(place_of(frame))
+    return bool(around) and isinstance(around[-1], ast.For) and not frame.f_code.co_flags & 0x20
 
 
 def _value(node: ast.expr, frame: FrameType) -> Any:
-    """Of a number, a name or an attribute. Nothing is called."""
+    """Of a number, a name, an attribute or an item of a dict. Nothing is called."""
     match node:
         case ast.Constant(value=value):
             return value
@@ -169,6 +194,8 @@ def _value(node: ast.expr, frame: FrameType) -> Any:
             return frame.f_locals.get(name, frame.f_globals.get(name))
         case ast.Attribute(value=owner, attr=name):
             return getattr(_value(owner, frame), "__dict__", {}).get(name)
+        case ast.Subscript(value=owner, slice=ast.Constant(value=key)):
+            return items.get(key) if type(items := _value(owner, frame)) is dict else None
         case ast.BinOp(left=left, op=ast.Add(), right=ast.Constant(value=int(more))):
             return number + more if isinstance(number := _value(left, frame), int) else None
     return None
@@ -222,38 +249,6 @@ def _functions(scope: dict[str, Any]) -> Iterator[tuple[str, FunctionType]]:
 def _code_names(code: CodeType) -> Iterator[str]:
     yield from (*code.co_names, *code.co_freevars)
     yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _code_names(inner))
-
-
-def loaders_to_come(frames: list[FrameType], made: set[tuple[str, int]]) -> Iterator[str]:
-    """Where the script goes on to make a DataLoader. `made` has the lines that were running when one was made."""
-    for path in dict.fromkeys(frame.f_code.co_filename for frame in frames):
-        lines = {line for file, line in made if file == path}
-        running = {frame.f_code.co_name: frame for frame in frames if frame.f_code.co_filename == path}
-        tree: Any = _tree(path)
-        ahead = [node for name, frame in running.items() for node in _ahead(tree, name, frame)]
-        functions = {node.name: node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)}
-        while ahead:
-            node = ahead.pop()
-            if not isinstance(node, ast.Call) or lines & set(range(node.lineno, (node.end_lineno or 0) + 1)):
-                continue
-            name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
-            if name.endswith("DataLoader"):
-                yield f"{os.path.basename(path)}:{node.lineno}"
-            elif name in functions and name not in running and isinstance(node.func, ast.Name):
-                ahead += ast.walk(functions.pop(name))
-
-
-def _ahead(tree: ast.Module, name: str, frame: FrameType) -> Iterator[ast.AST]:
-    """What the frame has yet to run: whatever follows each of the statements that it is in, and its loop's body."""
-    around = _statements(frame)
-    owners: list[ast.AST] = [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS) and node.name == name]
-    for owner in (*(owners or [tree]), *around):
-        for block in (getattr(owner, part, []) for part in ("body", "orelse", "finalbody")):
-            inside = [at for at, statement in enumerate(block) if statement in around]
-            rest = block[inside[0] + 1 :] if inside else block * isinstance(owner, _LOOPS)
-            for statement in rest:
-                if not isinstance(statement, (*_FUNCTIONS, ast.ClassDef)):
-                    yield from ast.walk(statement)
 
 
 @dataclass(frozen=True)

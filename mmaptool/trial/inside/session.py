@@ -19,15 +19,17 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import DataLoader
 
-from . import child, files, script, worker
+from . import ahead, child, files, script, shm_files, worker
 from .loop import LoopGauge, local_ranks
 from .order import sampler_of
 from .survey import Budget, Surveyor, describe
 
-_STEPS, _UPDATES, _MOST_STEPS = 12, 4, 160  # it takes the first two, unless gradients accumulate for too long
+_STEPS, _MOST_STEPS = 12, 160  # it takes more than the first where gradients accumulate
+_MOST_UNFED = 32  # backward passes while no loader is being read; a few may be a warm-up
 # The other steps all get the largest batch, so that a library's cache of shapes is not taken for a leak.
 _OWN_STEPS = (2, 4)
 _SURVEY_SHARE = 0.45  # of the time after the first batch
+_ENOUGH = "it was stopped after a few steps"
 _SLOW_BATCH = 1.0  # seconds; the largest batch then serves for every step
 
 
@@ -49,7 +51,9 @@ class Session:
     task: dict[str, Any]
     gauge: LoopGauge = field(default_factory=LoopGauge)
     known: list[KnownLoader] = field(default_factory=list)
-    lines: set[tuple[str, int]] = field(default_factory=set)  # those that were running when a loader was made
+    made_in: list[ahead.Stack] = field(default_factory=list)  # where the script was each time that it made one
+    makers: set[str] = field(default_factory=lambda: {"mmaptool.torch.loader"})  # what it may call to get one
+    trains_in: ahead.Stack = ()
     feeders: set[worker.Worker] = field(default_factory=set)
     first_batch: float | None = None
     deadline: float = math.inf
@@ -58,6 +62,9 @@ class Session:
     is_busy: bool = False  # with work of its own, which the hooks let pass
     training_lines: tuple[FrameType, range] | None = None
     raised: BaseException | None = None  # and not yet handled by the script
+    protection: files.Protection | None = None
+    unfed: int = 0
+    unread_shm: int = 0  # what its files in /dev/shm would grow by, if the Datasets were read to their ends
     pid: int = 0
 
     @property
@@ -65,9 +72,11 @@ class Session:
         return not (self.is_busy or worker.is_worker)
 
     def add(self, loader: Any) -> KnownLoader:
-        frames = script.their_frames()
-        self.lines.update((frame.f_code.co_filename, frame.f_lineno) for frame in frames)
-        made = KnownLoader(loader, len(self.known), script.where(frames[0]) if frames else "", script.is_rebuilding())
+        stack = script.their_stack()
+        self.made_in.append(stack)
+        if not (script.is_rebuilding() or script.find_trainer()):
+            self.makers |= {script.library_call()} - {"", "__init__"}
+        made = KnownLoader(loader, len(self.known), str(stack[0]) if stack else "", script.is_rebuilding())
         dataset = script.unwrapped(loader.dataset)
         for known in self.known if made.is_copy else ():
             if script.unwrapped(known.loader.dataset) is dataset and not known.is_copy:
@@ -85,7 +94,7 @@ class Session:
         self.pid = os.getpid()
         child.checkpoint()
         child.emit(began=local_ranks())
-        self.gauge.loop.loose_shm = files.loose_shm()
+        self.gauge.loop.loose_shm = shm_files.loose_size()
         trainer = script.find_trainer()
         is_script = self.task["is_script"]
         self.expects_training = is_script and (bool(trainer or self.gauge.optimizers) or script.has_training_code())
@@ -93,10 +102,24 @@ class Session:
             self.is_busy = False
             script.late_loaders(trainer)
             self.is_busy = True
-        if is_script:
-            files.Protection(self.task["started"], self.gauge.loop.spared, self._spare).install(torch)
+        self._protect()
         # This comes before any atexit handler, whenever that was registered.
         threading._register_atexit(self._on_exit)  # type: ignore[attr-defined]
+
+    def _protect(self) -> None:
+        if self.task["is_script"] and not (self.protection and self.protection.pid == os.getpid()):
+            self.protection = files.Protection(self.task["started"], self.gauge.loop.spared, self._spare)
+            self.protection.install(torch)
+
+    def on_backward(self) -> None:
+        """Training that asks no loader for its batches would otherwise go on to its end."""
+        self.gauge.on_backward()
+        if not self.is_watching:
+            return
+        self._protect()
+        self.unfed = 0 if any(known.is_running for known in self.known) else self.unfed + 1
+        if self.unfed > _MOST_UNFED:
+            self.conclude("it trained while no DataLoader was being read")
 
     def survey(self, first: KnownLoader | None = None) -> None:
         """Every loader that has not been surveyed, in an even share of the time that is left for it."""
@@ -106,12 +129,17 @@ class Session:
             survey.start_method = "spawn" if self.task["only_spawn"] else survey.start_method
             child.step(f"reading {survey.dataset}")
             known.surveyor = Surveyor(known.loader, survey, functools.partial(self._budget, count))
+            began = time.time()
             try:
                 known.surveyor.run(whole=self.task["full"])
             except Exception as error:
                 child.emit(survey=asdict(survey))
                 self.fail(error)
             child.emit(survey=asdict(survey))
+            if (grown := shm_files.loose_size(since=began)) and survey.coverage:
+                self.unread_shm += int(grown / survey.coverage) - grown
+            elif grown:
+                self.gauge.loop.unmeasured.append(f"{survey.dataset} fills /dev/shm with files, and has no known end")
         if waiting:
             child.step("taking training steps")
 
@@ -142,6 +170,7 @@ class Session:
         loop, frames, trainer = self.gauge.loop, script.their_frames(), script.find_trainer()
         others = [other for other in self.known if other is not known]
         loop.loader, self.training_lines = known.place, script.training_lines(frames)
+        self.trains_in = script.their_stack()
         if trainer and known.surveyor:
             schedule = script.schedule(trainer, known.surveyor.survey.batches)
             self.most_steps, loop.epochs = min(schedule.batches - 1, _MOST_STEPS), schedule.epochs
@@ -150,15 +179,9 @@ class Session:
             loop.epochs = script.epochs(frames)
             loop.beside = [other.place for other in others if not script.runs_apart(frames, other.loader)]
         loop.left_open = [other.place for other in others if other.is_running]
-        for place in dict.fromkeys(script.loaders_to_come(frames, self.lines)):
-            loop.unmeasured.append(
-                f"{place} makes a DataLoader that the script had not come to; make it before the loop"
-            )
 
     def has_seen_enough(self, known: KnownLoader) -> bool:
-        loop = self.gauge.loop
-        awaits_updates = bool(self.gauge.optimizers) and loop.updates < _UPDATES
-        return known.served >= self.most_steps or (loop.steps >= _STEPS and not awaits_updates)
+        return known.served >= self.most_steps or (self.gauge.loop.steps >= _STEPS and self.gauge.has_settled)
 
     def follow(self) -> None:
         """Watch the script's frames, to stop it as it leaves the training loop, and to see what it raises."""
@@ -189,6 +212,9 @@ class Session:
 
     def fail(self, error: BaseException) -> NoReturn:
         self.is_busy = True
+        if self.protection and (missed := self.protection.explains(error)):
+            self.raised = None
+            self.conclude(f"it looked for {missed}, which it had been kept from writing")
         child.emit(error=error.described if isinstance(error, worker.WorkerError) else child.describe(error))
         child.await_end()
 
@@ -198,23 +224,43 @@ class Session:
         error = self.raised
         if isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code):
             self.fail(error)
+        if self.pid != os.getpid():
+            hint = "`mmaptool watch` measures any command, and `mmaptool plan` needs only the data's shape"
+            child.emit(misuse=["the script trains before it reads any DataLoader, so it was stopped", hint])
+            child.await_end()
         try:
             self.gauge.pause(in_step=True)
             for feeder in self.feeders:
                 feeder.close()
             loop = self.gauge.finish()
             self.survey()
+            loop.loose_shm = max(loop.loose_shm, shm_files.loose_size() + self.unread_shm)
+            loop.unmeasured += self._doubts(why)
         except Exception as ours:
             self.fail(ours)
-        if self.expects_training and not loop.has_trained:
-            loop.unmeasured.append(f"no training step was seen, as {why}; the model's memory is not counted")
-        elif self.gauge.optimizers and not loop.updates:
-            loop.unmeasured.append(f"the optimizer took no step, as {why}; its state is not counted")
         for stream in (sys.stdout, sys.stderr):
             if stream and not stream.closed:
                 stream.flush()
         child.emit(loop=asdict(loop))
         child.await_end()
+
+    def _doubts(self, why: str) -> Iterator[str]:
+        loop = self.gauge.loop
+        if self.expects_training and not loop.has_trained:
+            yield f"no training step was seen, as {why}; the model's memory is not counted"
+        elif self.gauge.optimizers and not loop.updates:
+            yield f"the optimizer took no step, as {why}; its state is not counted"
+        elif loop.has_trained and not loop.has_settled and why != _ENOUGH:
+            yield f"too few steps were seen to tell what the loop keeps of each, as {why}"
+        if self.task["is_script"]:
+            makers = {*self.makers, *_kinds_of(DataLoader)}
+            yield from ahead.loaders_to_come(self.trains_in or script.their_stack(), self.made_in, makers)
+
+
+def _kinds_of(base: type[Any]) -> Iterator[str]:
+    yield base.__name__
+    for kind in base.__subclasses__():
+        yield from _kinds_of(kind)
 
 
 class Pass:
@@ -236,7 +282,7 @@ class Pass:
 
     def __next__(self) -> Any:
         session = self._session
-        session.is_busy, session.raised = True, None
+        session.is_busy, session.raised, session.unfed = True, None, 0
         try:
             batch = self._next()
         except StopIteration:
@@ -270,7 +316,7 @@ class Pass:
                 running = [each.surveyor.survey for each in session.known if each.surveyor and each.is_running]
                 gauge.count_step(surveyor.survey.batch_bytes, sum(len(survey.parts) for survey in running))
             if session.has_seen_enough(known):
-                session.conclude("it was stopped after a few steps")
+                session.conclude(_ENOUGH)
         is_replayed = is_training and (gauge.loop.steps not in _OWN_STEPS or surveyor.pace > _SLOW_BATCH)
         if session.is_late(self._longest_step + surveyor.pace * (not is_replayed)) and known.served:
             session.conclude("the time ran out; allow more with --timeout")
@@ -281,7 +327,7 @@ class Pass:
         if parcel is None:
             raise StopIteration
         self._served, known.served = self._served + 1, known.served + 1
-        return parcel.unpack(gauge.alive)
+        return parcel.unpack(gauge.alive[known.place])
 
     def _is_training(self, known: KnownLoader) -> bool:
         """A script that trains nothing has its first loop over a loader taken for the training."""
@@ -322,6 +368,8 @@ class Pass:
     def _close(self) -> None:
         if self._known and self._feeder:
             self._known.is_running, self._keys = False, iter(())
+            if self._known.surveyor and self._known.place != self._session.gauge.loop.loader:
+                self._session.gauge.end_pass(self._known.place, len(self._known.surveyor.survey.parts))
             self._feeder.close()
             self._session.feeders.discard(self._feeder)
 
@@ -363,7 +411,7 @@ def install(task: dict[str, Any]) -> None:
 
     @functools.wraps(real_backward)
     def backward(*arguments: Any, **options: Any) -> None:
-        session.gauge.on_backward()
+        session.on_backward()
         real_backward(*arguments, **options)
 
     def on_uncaught(kind: Any, error: BaseException, traceback: Any) -> None:

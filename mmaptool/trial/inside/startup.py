@@ -7,7 +7,7 @@ import importlib.util
 import sys
 from typing import Any
 
-from . import child, files
+from . import child, shm_files
 
 # Written to a folder that is first on PYTHONPATH.
 SITECUSTOMIZE = """\
@@ -32,7 +32,7 @@ except ImportError as error:
 
 
 def watch_for_torch() -> None:
-    files.record_shm_files()
+    shm_files.record()
     sys.meta_path.insert(0, _TorchFinder())
 
 
@@ -48,6 +48,7 @@ class _TorchFinder:
         finally:
             self.is_searching = False
         if spec and spec.loader:
+            child.emit(imports_torch=True)
             execute = spec.loader.exec_module
 
             def execute_and_install(module: Any) -> None:
