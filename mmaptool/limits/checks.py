@@ -137,6 +137,8 @@ def _ram(needs: Needs, host: Host) -> Iterator[Check]:
         room_is = "its memory limit is {}" + ", /dev/shm included" * bool(needs.shm)
     if cgroup and cgroup.high_room is not None and room is not None and cgroup.high_room < room:
         room, room_is = cgroup.high_room, "the cgroup's memory.high, past which the job stalls, leaves {}"
+    if host.ram.total == 0 or (cgroup and cgroup.limit == 0):
+        room_is += "; here 0 means no memory, so leave --memory out for no limit"
     settable = fixes.ram_is_a_setting(host, needs.ram)
     raising = fixes.more_ram(host, needs.ram)
     check = _check("RAM", Code.HOST_OOM_KILL, needs.ram, room, room_is, raising, settable=settable)

@@ -90,7 +90,7 @@ def more_ram(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
     cgroup, slurm = (host.limits.cgroup, host.limits.slurm) if host else (None, None)
     limit, room = (host.ram.total, host.ram.usable) if host else (None, None)
     throttled = bool(cgroup and cgroup.high and (not cgroup.limit or cgroup.high < cgroup.limit))
-    if cgroup and (cgroup.limit or throttled):
+    if cgroup and (cgroup.limit is not None or throttled):
         limit, room = (cgroup.high, cgroup.high_room) if throttled else (cgroup.limit, cgroup.room)
     if slurm and 0 < slurm.limit <= (limit or slurm.limit) and not (cgroup and cgroup.limit == slurm.limit):
         limit = room = slurm.limit
@@ -99,7 +99,7 @@ def more_ram(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
         return (Fix(_find_the_need(host)),)
     size = spell(target)
     slurm = slurm or Allocation(target)
-    if slurm.option != "--mem" and not slurm.limit:  # among how many it is shared is not known
+    if slurm.option != "--mem" and not slurm.limit and not (host and host.target):  # among how many it is shared is not known
         return (Fix(f"raise #SBATCH {slurm.option} until the job has {format_size(target)} on each node"),)
     share = spell(-(-target // max(slurm.count, 1)))
     setting = "MemoryHigh" if throttled else "MemoryMax"
@@ -127,9 +127,12 @@ def more_ram(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
 def _find_the_need(host: Host | None) -> str:
     """For when neither the need nor the limit is known, so that there is no number to give."""
     setting = _MEMORY_SETTINGS.get(host.environment if host else "", "the job's memory limit")
-    if host and host.limits.slurm:
-        setting = f"#SBATCH {host.limits.slurm.option}"
-    return f"raise {setting} past the peak that `mmaptool check -- COMMAND` finds"
+    peak = "the peak that `mmaptool check -- COMMAND` finds"
+    if host and (slurm := host.limits.slurm):
+        if host.target and not slurm.limit:
+            return f"{slurm.option}=0 is all of a node's RAM, so use a node with more than {peak}"
+        setting = f"#SBATCH {slurm.option}"
+    return f"raise {setting} past {peak}"
 
 
 def more_commit(host: Host | None, needed: int | None) -> tuple[Fix, ...]:

@@ -190,9 +190,8 @@ def describe_room(code: Code, host: Host) -> str | None:
                 return "no commit limit is enforced"
             return _free_of(host.commit.room, host.commit.limit, "commit")
         case Code.HOST_OOM_KILL | Code.HOST_ALLOC_REFUSED | Code.PINNED_ALLOC | Code.PICKLED_DATA:
-            total = least(
-                host.ram.total, *(group.limit for group in (limits.cgroup, limits.job, limits.slurm) if group)
-            )
+            slurm = (limits.slurm.limit or None) if limits.slurm else None  # its 0 is all of the node
+            total = least(host.ram.total, slurm, *(group.limit for group in (limits.cgroup, limits.job) if group))
             return _free_of(host.ram.usable, total, "RAM")
         case Code.ADDRESS_SPACE if not host.why_unknown("limits.address_space.soft"):
             cap = least(limits.address_space.soft, limits.data.soft)

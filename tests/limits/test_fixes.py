@@ -72,3 +72,9 @@ def test_the_file_size_fix_is_enough_in_any_shell(shell, hard):
     fix = finding(plan(**SHARED, dtype="uint8", host=host), "shm-full").fixes[0].text
     limited = ["prlimit", f"--fsize={GiB}:{hard or 'unlimited'}", shell, "-c"]
     assert int(run([*limited, f"{fix} && prlimit --fsize --raw --noheadings -o SOFT"]).stdout) >= 3 * GiB
+
+
+def test_no_memory_at_all_is_raised_to_the_need():
+    found = finding(plan(shape=MiB, dtype="uint8", host=container(), memory=0), "host-oom-kill")
+    assert found.fixes[0].text == "docker run --memory=192m"
+    assert "leave --memory out for no limit" in found.message

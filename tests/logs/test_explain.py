@@ -324,3 +324,11 @@ def test_a_target_or_a_what_if_gives_the_fix_its_number(tmp_path):
         (["--memory", "1g", "--platform", "linux"], "#SBATCH --mem=2G"),
     ]:
         assert invoke_json("explain", tmp_path / "log", *options)["findings"][0]["fixes"][0]["text"].endswith(fix)
+
+
+def test_all_of_a_node_is_not_a_limit_of_nothing(tmp_path):
+    (tmp_path / "log").write_text(SLURM_KILL)
+    (tmp_path / "job.sh").write_text("#!/bin/sh\n#SBATCH --mem=0\n")
+    found = invoke_json("explain", tmp_path / "log", "--target", tmp_path / "job.sh")["findings"][0]
+    assert found["host_limit"] is None
+    assert "use a node with more" in found["fixes"][0]["text"]
