@@ -11,7 +11,7 @@ from mmaptool.fit import costs, demand, footprint
 from mmaptool.fit.demand import Phase
 from mmaptool.fit.workload import LAYOUTS, Workload
 from mmaptool.limits import fixes
-from mmaptool.limits.capacity import Capacity, capacity, fewer_workers, smaller_batch
+from mmaptool.limits.capacity import Capacity, capacity
 from mmaptool.limits.checks import Check, check_limits
 from mmaptool.limits.machine import limits_used
 from mmaptool.limits.needs import Needs, greatest
@@ -192,8 +192,10 @@ def _changes(work: Workload, host: Host, code: Code) -> list[Fix]:
 
     if cures(work):
         return []  # a measurement contradicts the model, so the model's word for a change is worth nothing
-    workers = greatest(work.loader.workers - 1, lambda count: cures(work.with_loader(workers=count)))
-    fewer = [] if workers is None else [fewer_workers(workers)]
+    most = _capacity(work, host)  # past it, curing this problem would leave another limit tight
+    highest = least(work.loader.workers - 1, most.max_workers)
+    workers = greatest(highest or 0, lambda count: cures(work.with_loader(workers=count)))
+    fewer = [] if workers is None else [most.fewer_workers(workers)]
     # Whoever holds the data in RAM meant to, so the layout that keeps it there comes first.
     in_ram = work.layout.home in ("shm", "private")
     layouts = [
@@ -201,15 +203,16 @@ def _changes(work: Workload, host: Host, code: Code) -> list[Fix]:
         for name in (("shared-array", "mmap", "mmaptool") if in_ram else ("mmap", "mmaptool", "shared-array"))
         if cures(replace(work, layout=LAYOUTS[name]))
     ]
-    others = [*_fewer_files(work, cures), *_smaller_batches(work, cures), *_other_start(work, host, cures)]
+    others = [*_fewer_files(work, cures), *_smaller_batches(work, most, cures), *_other_start(work, host, cures)]
     if workers and code != Code.PICKLED_DATA:
         return [*fewer, *layouts[:1], *others, *layouts[1:]]
     return [*layouts[:1], *others, *layouts[1:], *fewer]
 
 
-def _smaller_batches(work: Workload, cures: Callable[[Workload], bool]) -> Iterator[Fix]:
-    if size := greatest(work.loader.batch_size - 1, lambda size: cures(work.with_loader(batch_size=size)), lowest=1):
-        yield smaller_batch(size)
+def _smaller_batches(work: Workload, most: Capacity, cures: Callable[[Workload], bool]) -> Iterator[Fix]:
+    highest = least(work.loader.batch_size - 1, most.max_batch_size)
+    if size := greatest(highest or 0, lambda size: cures(work.with_loader(batch_size=size)), lowest=1):
+        yield most.smaller_batch(size)
 
 
 def _other_start(work: Workload, host: Host, cures: Callable[[Workload], bool]) -> Iterator[Fix]:

@@ -25,17 +25,17 @@ class Capacity:
 
     def fixes(self, workers: int, batch_size: int) -> Iterator[Fix]:
         if self.max_workers is not None and self.max_workers < workers:
-            yield fewer_workers(self.max_workers)
+            yield self.fewer_workers(self.max_workers)
         if self.max_batch_size is not None and self.max_batch_size < batch_size:
-            yield smaller_batch(self.max_batch_size)
+            yield self.smaller_batch(self.max_batch_size)
 
+    def fewer_workers(self, count: int) -> Fix:
+        text = f"use num_workers={count}" + ", the most that fit" * (count == self.max_workers)
+        return Fix(text, ("--workers", str(count)))
 
-def fewer_workers(count: int) -> Fix:
-    return Fix(f"use num_workers={count}, the most that fit", ("--workers", str(count)))
-
-
-def smaller_batch(size: int) -> Fix:
-    return Fix(f"use batch_size={size}, the largest that fits", ("--batch-size", str(size)))
+    def smaller_batch(self, size: int) -> Fix:
+        text = f"use batch_size={size}" + ", the largest that fits" * (size == self.max_batch_size)
+        return Fix(text, ("--batch-size", str(size)))
 
 
 def capacity(

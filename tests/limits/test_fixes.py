@@ -5,7 +5,7 @@ import pytest
 from mmaptool import plan
 from mmaptool.findings import Code
 from mmaptool.units import GiB, MiB
-from tests.fit.hosts import container, finding, linux, macos, windows
+from tests.fit.hosts import as_keywords, container, finding, linux, macos, windows
 from tests.support import invoke_json, linux_only, run
 
 SHARED = {"shape": 3 * GiB, "layout": "python-shm"}
@@ -78,3 +78,14 @@ def test_no_memory_at_all_is_raised_to_the_need():
     found = finding(plan(shape=MiB, dtype="uint8", host=container(), memory=0), "host-oom-kill")
     assert found.fixes[0].text == "docker run --memory=192m"
     assert "leave --memory out for no limit" in found.message
+
+
+@pytest.mark.parametrize("memory", range(384, 1025, 64))
+def test_the_most_that_fit_is_one_number_whichever_limit_it_cures(memory):
+    job = {"shape": "1e5,3,224,224", "dtype": "uint8", "workers": 8, "batch_size": 256}
+    job |= {"host": container(), "memory": memory * MiB, "shm_size": "512m"}
+    report = plan(**job)
+    most = {"--workers": report.capacity.max_workers, "--batch-size": report.capacity.max_batch_size}
+    changes = {fix.options for found in report.findings for fix in found.fixes if set(fix.options) & set(most)}
+    assert changes == {(option, str(count)) for option, count in most.items() if count is not None}
+    assert all(plan(**job | as_keywords(options)).verdict == "fits" for options in changes)
