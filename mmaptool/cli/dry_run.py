@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -11,9 +12,18 @@ from mmaptool.cli import options
 from mmaptool.cli import workload_options as workload
 from mmaptool.cli.render import console
 from mmaptool.errors import UsageError
+from mmaptool.fit.workload import Loader, check_count
+
+
+@dataclass(frozen=True)
+class _GivenLoader(Loader):
+    """`named` is the options on the command line. A DataLoader's own stand for the rest."""
+
+    named: tuple[str, ...] = ()
 
 
 def command(
+    context: typer.Context,
     paths: workload.Paths = None,
     shape: workload.Shape = None,
     dtype: workload.Dtype = None,
@@ -56,7 +66,6 @@ def command(
     from mmaptool.cli.check import summary
     from mmaptool.cli.verdict import answer
     from mmaptool.fit.api import plan
-    from mmaptool.fit.workload import Loader, check_count
     from mmaptool.limits.machine import choose_start_method, machine
     from mmaptool.trial.dry_run import dry_run
     from mmaptool.units import parse_size
@@ -86,6 +95,8 @@ def command(
 
     if paths or layout != "mmap" or any(value is not None for value in data.values()):
         raise UsageError("--dataset brings its own data and layout", "keep only the loader's options beside it")
+    named = [name for name in vars(loader) if (by := context.get_parameter_source(name)) and by.name != "DEFAULT"]
+    loader = _GivenLoader(**vars(loader), named=tuple(named))
     with _status() as on_step:
         tried = dry_run_dataset(
             dataset, loader, judged, here, reserve=parse_size(reserve), timeout=timeout, on_step=on_step

@@ -26,8 +26,9 @@ def main(task: dict[str, Any]) -> None:
         emit(misuse=[error.cause, error.hint])
         sys.exit(1)
     emit(is_bare=theirs is None)
+    named = task["loader"].pop("named")
     given = Loader(**task["loader"])
-    loader = given if theirs is None else _with_their_options(given, theirs, task["start_method"])
+    loader = given if theirs is None else _with_their_options(given, theirs, named)
     warnings.simplefilter("ignore")
     session.install(task | {"start_method": loader.start_method})
     for _batch in _build_loader(dataset, loader, theirs):
@@ -45,7 +46,7 @@ def _check_dataset(dataset: Any, target: str) -> None:
         raise UsageError(f"{target} returned an empty Dataset", "check the paths that it reads, from this folder")
 
 
-def _with_their_options(given: Loader, theirs: DataLoader[Any], default_start_method: str) -> Loader:
+def _with_their_options(given: Loader, theirs: DataLoader[Any], named: list[str]) -> Loader:
     """The DataLoader's own options stand for those that the command line left alone."""
     context = theirs.multiprocessing_context
     own: dict[str, Any] = {
@@ -56,8 +57,7 @@ def _with_their_options(given: Loader, theirs: DataLoader[Any], default_start_me
         "shuffle": isinstance(theirs.sampler, RandomSampler),
         "pin_memory": theirs.pin_memory,
     }
-    defaults = vars(Loader(start_method=default_start_method))
-    return Loader(**vars(given) | {name: own[name] for name in own if getattr(given, name) == defaults[name]})
+    return Loader(**vars(given) | {name: own[name] for name in own if name not in named})
 
 
 def _build_loader(dataset: Any, loader: Loader, theirs: DataLoader[Any] | None) -> DataLoader[Any]:

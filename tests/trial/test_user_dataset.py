@@ -109,6 +109,14 @@ def test_sizes_that_vary_and_were_not_all_read_are_tight_when_room_is_near():
     assert re.match(r"Varied was read in part \([\d.]+% of the samples\)", report["findings"][0]["message"])
 
 
+def test_an_option_given_at_its_default_overrides_their_loaders(tmp_path):
+    source = "import torch\nmake = lambda: torch.utils.data.DataLoader(range(64), 8, num_workers=1, prefetch_factor=3)"
+    (tmp_path / "mine.py").write_text(source)
+    for options, expected in [("--workers 0", (0, 8)), ("--batch-size 1 --prefetch 2", (1, 1, 2))]:
+        [loader] = cli_json("dry-run", "--dataset", "mine.py:make", *options.split(), cwd=tmp_path)["loaders"]
+        assert (loader["workers"], loader["batch_size"], loader["prefetch"])[: len(expected)] == expected
+
+
 def test_their_exception_is_theirs():
     error = cli("dry-run", "--dataset", f"{DATASETS}:Broken", "--workers", "1", code=2).stderr
     assert "your code raised" in error
