@@ -156,6 +156,23 @@ def test_a_name_picks_a_service_or_a_container(plan_for):
     assert "trainer is taken to be the job" in plan_for(COMPOSE).notes[0]
 
 
+@pytest.mark.parametrize(
+    ("job", "other"),
+    [
+        ("name: main, image: me/resnet, command: [python, main.py]", "name: tensorboard, image: pytorch/pytorch"),
+        ("name: app, command: [python, run.py]", "name: viewer, image: pytorch/pytorch"),
+        ("name: app", "name: viewer, command: [tensorboard, --logdir, /runs/train]"),
+        ("name: app, args: [train.py, --report_to, tensorboard]", "name: viewer, command: [python, serve.py]"),
+        ("name: app, image: pytorch/pytorch", "name: logs, image: fluentd"),
+        ("name: app", "name: other"),
+    ],
+)
+def test_a_sidecars_memory_is_not_the_jobs(plan_for, job, other):
+    containers = [f"{{{each}, resources: {{limits: {{memory: {size}Gi}}}}}}" for each, size in [(other, 8), (job, 1)]]
+    for order in (containers, containers[::-1]):
+        assert plan_for(f"kind: Pod\nspec: {{containers: [{', '.join(order)}]}}").target["memory"] == GiB
+
+
 def follow(fix, text):
     """Edit the file as the fix says."""
     lines = text.split("\n")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from mmaptool.errors import InputError, UsageError
-from mmaptool.limits.targets.nodes import DEFAULT_SHM, Candidate, YamlNode, mentions_training, parse
+from mmaptool.limits.targets.nodes import DEFAULT_SHM, Candidate, YamlNode, parse, signs_of_training
 from mmaptool.system.facts import Rlimit, Setting, Target
 from mmaptool.units import parse_size
 
@@ -60,8 +60,8 @@ def _job(name: str, chain: list[YamlNode], size: Callable[[str], int | None]) ->
     gpus = sum(int(count) if count.isdecimal() else 1 for count in counts) or int(get("runtime").text == "nvidia")
     files = [(get(f"ulimits nofile {key}") or get("ulimits nofile")).text for key in ("soft", "hard")]
     open_files = Rlimit(*map(int, files)) if all(map(str.isdecimal, files)) else None
-    trains = any(mentions_training(name, each) for each in chain)
-    likeness = bool(gpus), trains, shm is None or shm.size != DEFAULT_SHM
+    signs = signs_of_training(name, get)
+    likeness = bool(gpus), *signs, shm is None or shm.size != DEFAULT_SHM
     target = Target(service.path, "docker", (memory,), (shm,) if shm else (), gpus, open_files)
     return Candidate((name,), likeness, target)
 

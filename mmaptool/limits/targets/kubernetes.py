@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 
-from mmaptool.limits.targets.nodes import DEFAULT_SHM, Candidate, YamlNode, mentions_training
+from mmaptool.limits.targets.nodes import DEFAULT_SHM, Candidate, YamlNode, signs_of_training
 from mmaptool.system.facts import Setting, Target
 from mmaptool.units import MiB
 
@@ -19,7 +19,7 @@ def jobs(documents: list[YamlNode], name: str | None) -> list[Candidate]:
 
 
 def _job(manifest: YamlNode, wanted: str | None) -> Candidate | None:
-    pods = [(pod, _trainer(pod, wanted)) for pod in _pods(manifest["spec"])]
+    pods = [(pod, container) for pod in _pods(manifest["spec"]) for container in _trainers(pod, wanted)]
     if not pods:
         return None
     name = manifest["metadata name"].text or manifest["metadata generateName"].text or manifest["kind"].text
@@ -32,9 +32,12 @@ def _job(manifest: YamlNode, wanted: str | None) -> Candidate | None:
     shm = tuple(setting for pod, container in pods if (setting := _shm(pod, container, notes)))
     for pod, container in pods:
         if len(pod["containers"].items) > 1 and container["name"].text != wanted:
-            notes.append(f"the container {container['name'].text} is judged; name another as {pod.path}:NAME")
+            alike = [each["name"].text for other, each in pods if other is pod]
+            which = f"the least of the containers {', '.join(alike)}" if alike[1:] else f"the container {alike[0]}"
+            notes.append(f"{which} is judged; name another as {pod.path}:NAME")
     gpus = max(_gpus(container) for _, container in pods)
-    likeness = bool(gpus), any(mentions_training(name, each) for _, each in pods), "Job" in manifest["kind"].text
+    signs = max(signs_of_training(name, each.__getitem__) for _, each in pods)
+    likeness = bool(gpus), *signs[:2], "Job" in manifest["kind"].text, *signs[2:]
     target = Target(manifest.path, "kubernetes", memory, shm, gpus, notes=tuple(dict.fromkeys(notes)))
     return Candidate(names, likeness, target)
 
@@ -53,12 +56,16 @@ def _pods(spec: YamlNode) -> Iterator[YamlNode]:
             pending += reversed([*node.entries.values(), *node.items])
 
 
-def _trainer(pod: YamlNode, wanted: str | None) -> YamlNode:
+def _trainers(pod: YamlNode, wanted: str | None) -> list[YamlNode]:
+    """The likeliest container, and any that are as likely."""
+
     def likeness(container: YamlNode) -> tuple[bool, ...]:
         name = container["name"].text
-        return name == wanted, bool(_gpus(container)), mentions_training(name, container), bool(_shm_mount(container))
+        signs = signs_of_training(name, container.__getitem__)
+        return name == wanted, bool(_gpus(container)), *signs[:2], bool(_shm_mount(container)), *signs[2:]
 
-    return max(pod["containers"].items, key=likeness)
+    best = max(map(likeness, pod["containers"].items))
+    return [container for container in pod["containers"].items if likeness(container) == best]
 
 
 def _gpus(container: YamlNode) -> int:

@@ -16,6 +16,7 @@ from mmaptool.units import MiB
 
 DEFAULT_SHM = 64 * MiB  # of a container, under Docker, containerd and CRI-O alike
 _TRAINING = re.compile(r"train|torch|tun(e|ing)|deepspeed|accelerate", re.IGNORECASE)
+_HELPER = re.compile(r"(tensorboard|mlflow|wandb|sidecar|proxy|exporter)$", re.IGNORECASE)
 _MOST_MERGES = 32
 
 
@@ -83,9 +84,20 @@ class YamlNode:
             return Setting(None, edit, f"{self.place}: expected {error}, found {found}")
 
 
-def mentions_training(name: str, container: YamlNode) -> bool:
-    words = [item.text for key in ("image", "command", "args", "entrypoint") for item in container[key].items]
-    return bool(_TRAINING.search(" ".join([name, *words])))
+def command_of(get: Callable[[str], YamlNode]) -> str:
+    """`get` gives the keys of a container or a service."""
+    return " ".join(item.text for key in ("entrypoint", "command", "args") for item in get(key).items)
+
+
+def signs_of_training(name: str, get: Callable[[str], YamlNode]) -> tuple[bool, ...]:
+    """The weightiest first. The image is last, since a helper often borrows the job's."""
+    command = command_of(get)
+    return (
+        not (_HELPER.search(name) or _HELPER.search(command.partition(" ")[0])),
+        bool(_TRAINING.search(f"{name} {command}")),
+        name == "main" or bool(re.search(r"\bpython|\.py\b", command)),
+        bool(_TRAINING.search(get("image").text)),
+    )
 
 
 def parse(path: str, text: str) -> list[YamlNode]:
