@@ -1,6 +1,7 @@
 """--target, on files as people write them."""
 
 import json
+import os
 import re
 import textwrap
 
@@ -148,6 +149,42 @@ def test_compose_reads_the_environment_before_dotenv(plan_for, tmp_path, monkeyp
     (tmp_path / ".env").write_text("MEMORY=3g\nexport SHM='1g'  # plenty\n")
     monkeypatch.setenv("MEMORY", "2g")
     assert plan_for(service("mem_limit: $MEMORY", "shm_size: ${SHM:-2g}")).target == {"memory": 2 * GiB, "shm": GiB}
+
+
+BASE = service("mem_limit: 8g", "shm_size: 2g")
+LIMITED = service("deploy: {resources: {limits: {memory: 8g}}}", "volumes: [{target: /dev/shm, tmpfs: {size: 16m}}]")
+
+
+@pytest.mark.parametrize(
+    ("base", "override", "memory", "shm"),
+    [
+        (BASE, service("shm_size: 128m"), 8 * GiB, 128 * MiB),
+        (BASE, service("mem_limit: 1g"), GiB, 2 * GiB),
+        (BASE, service("shm_size: !reset null"), 8 * GiB, 64 * MiB),
+        (BASE, "services:\n  app: !override {mem_limit: 1g}", GiB, 64 * MiB),
+        (BASE, "services:\n  train: {mem_limit: 1g}", GiB, 64 * MiB),
+        (BASE, "# nothing yet", 8 * GiB, 2 * GiB),
+        (LIMITED, service("volumes: ['.:/app']", "mem_limit: 1g"), GiB, 16 * MiB),
+        (LIMITED, service("volumes: [{target: /dev/shm, tmpfs: {size: 1g}}]"), 8 * GiB, GiB),
+        (LIMITED, service("volumes: !override ['.:/app']", "deploy: !reset {}", "mem_limit: 9g"), 9 * GiB, 64 * MiB),
+    ],
+    ids=range(9),
+)
+def test_compose_merges_its_override_file(tmp_path, base, override, memory, shm):
+    (tmp_path / "compose.yaml").write_text(base)
+    (tmp_path / "compose.override.yaml").write_text(override)
+    for name in ("compose.yaml", "compose.override.yaml"):
+        assert plan(**SMALL, target=tmp_path / name, host=NODE).target == {"memory": memory, "shm": shm}
+
+
+def test_only_the_files_that_compose_reads_together_are_merged(plan_for, tmp_path):
+    (tmp_path / "docker-compose.yml").write_text(BASE)
+    (tmp_path / "docker-compose.override.yml").write_text(service("shm_size: 128m"))
+    merged = plan_for(BASE, "docker-compose.yml", sample_size="32m", workers=4, host=NODE)
+    assert finding(merged, "shm-full").fixes[0].text.startswith("docker-compose.override.yml line 3: ")
+    assert plan_for(BASE).target["shm"] == 2 * GiB
+    (tmp_path / ".env").write_text(f"COMPOSE_FILE=docker-compose.yml{os.pathsep}job\n")
+    assert plan_for(service("mem_limit: 1g"), "docker-compose.yml").target == {"memory": GiB, "shm": 2 * GiB}
 
 
 def test_a_name_picks_a_service_or_a_container(plan_for):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 from mmaptool.errors import InputError, UsageError
 from mmaptool.limits.targets.nodes import DEFAULT_SHM, Candidate, YamlNode, parse, signs_of_training
@@ -16,17 +17,34 @@ from mmaptool.units import parse_size
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?-([^{}]*)|:?\?[^{}]*)?\}")
 _DOTENV = re.compile(r"""^\s*(?:export\s+)?(\w+)\s*=[ \t]*["']?([^"'#\n]*)""", re.MULTILINE)
 _MOST_EXTENDS = 8
+# Compose reads the first of each that it finds.
+_BASES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
+_OVERRIDES = tuple(f"{stem}.override.{end}" for stem in ("compose", "docker-compose") for end in ("yml", "yaml"))
 
 
-def jobs(documents: list[YamlNode], read_text: Callable[[str], str]) -> list[Candidate]:
-    found = []
+def jobs(path: str, documents: list[YamlNode], read_text: Callable[[str], str]) -> list[Candidate]:
+    dotenv = os.path.join(os.path.dirname(path), ".env")
+    variables = (dict(_DOTENV.findall(read_text(dotenv))) if os.path.isfile(dotenv) else {}) | os.environ
+    files = _merged_files(path, variables)
+    notes = (f"{' and '.join(files)} are merged, as by `docker compose up`",) if files[1:] else ()
+    chains: dict[str, list[YamlNode]] = {}
+    if files[1:]:
+        documents = [document for file in files for document in parse(file, read_text(file))]
     for document in documents:
-        dotenv = os.path.join(os.path.dirname(document.path), ".env")
-        variables = dict(_DOTENV.findall(read_text(dotenv))) if os.path.isfile(dotenv) else {}
-        size = partial(_size, variables | os.environ)
         for name, service in document["services"].entries.items():
-            found.append(_job(name, _with_bases(service, document, read_text), size))
-    return found
+            earlier = [] if service.replaces else chains.get(name, [])
+            chains[name] = [*_with_bases(service, document, read_text), *earlier]
+    return [_job(name, chain, variables, notes) for name, chain in chains.items() if any(chain)]
+
+
+def _merged_files(path: str, variables: dict[str, str]) -> list[str]:
+    """Those that `docker compose up` reads in this file's folder, if it is one of them. The later override."""
+    beside = partial(os.path.join, os.path.dirname(path))
+    if listed := variables.get("COMPOSE_FILE", "").strip():
+        files = list(map(beside, listed.split(variables.get("COMPOSE_PATH_SEPARATOR") or os.pathsep)))
+    else:
+        files = [file for names in (_BASES, _OVERRIDES) for file in [*filter(os.path.isfile, map(beside, names))][:1]]
+    return files if os.path.abspath(path) in map(os.path.abspath, files) else [path]
 
 
 def _with_bases(service: YamlNode, document: YamlNode, read_text: Callable[[str], str]) -> list[YamlNode]:
@@ -43,18 +61,27 @@ def _with_bases(service: YamlNode, document: YamlNode, read_text: Callable[[str]
     return chain
 
 
-def _job(name: str, chain: list[YamlNode], size: Callable[[str], int | None]) -> Candidate:
-    service = chain[0]
+def _layers(chain: list[YamlNode], keys: str) -> Iterator[YamlNode]:
+    """Each value of `keys` that is merged, the one that wins first."""
+    for service in chain:
+        way = list(accumulate(keys.split(), YamlNode.__getitem__, initial=service))[1:]
+        if all(way):
+            yield way[-1]
+        if any(node.replaces for node in way):
+            return
+
+
+def _job(name: str, chain: list[YamlNode], variables: dict[str, str], notes: tuple[str, ...]) -> Candidate:
+    service, size = chain[0], partial(_size, variables)
 
     def get(keys: str) -> YamlNode:
-        return next(filter(None, (each[keys] for each in chain)), service[keys])
+        return next(_layers(chain, keys), YamlNode(service.path, service.line))
 
-    memory = Setting(None, f"{service.place}: add `mem_limit: SIZE` to the service")
-    if limit := get("deploy resources limits memory"):
-        memory = limit.setting("memory", size)
-    elif limit := get("mem_limit"):
-        memory = limit.setting("mem_limit", size)
-    shm = _shm(service, get, size)
+    limits = {"memory": get("deploy resources limits memory"), "mem_limit": get("mem_limit")}
+    memory = tuple(limit.setting(key, size) for key, limit in limits.items() if limit)
+    memory = memory or (Setting(None, f"{service.place}: add `mem_limit: SIZE` to the service"),)
+    mounts = [mount for key in ("tmpfs", "volumes") for layer in _layers(chain, key) for mount in layer.items]
+    shm = _shm(service, mounts, get, size)
     devices = [*get("deploy resources reservations devices").items, *get("gpus").items]
     counts = [device["count"].text or str(len(device["device_ids"].items) or 1) for device in devices]
     gpus = sum(int(count) if count.isdecimal() else 1 for count in counts) or int(get("runtime").text == "nvidia")
@@ -62,13 +89,15 @@ def _job(name: str, chain: list[YamlNode], size: Callable[[str], int | None]) ->
     open_files = Rlimit(*map(int, files)) if all(map(str.isdecimal, files)) else None
     signs = signs_of_training(name, get)
     likeness = bool(gpus), *signs, shm is None or shm.size != DEFAULT_SHM
-    target = Target(service.path, "docker", (memory,), (shm,) if shm else (), gpus, open_files)
+    target = Target(service.path, "docker", memory, (shm,) if shm else (), gpus, open_files, notes=notes)
     return Candidate((name,), likeness, target)
 
 
-def _shm(service: YamlNode, get: Callable[[str], YamlNode], size: Callable[[str], int | None]) -> Setting | None:
+def _shm(
+    service: YamlNode, mounts: list[YamlNode], get: Callable[[str], YamlNode], size: Callable[[str], int | None]
+) -> Setting | None:
     """None is the machine's own, or a tmpfs of the same default size."""
-    for mount in (*get("tmpfs").items, *get("volumes").items):
+    for mount in mounts:
         if mount["target"].text.rstrip("/") == "/dev/shm":
             return mount["tmpfs size"].setting("size", size) if mount["tmpfs size"] else None
         if re.match(r"([^:]+:)?/dev/shm/?(:[^/]|$)", mount.text):

@@ -47,6 +47,11 @@ class YamlNode:
         return node
 
     @property
+    def replaces(self) -> bool:
+        """Whether Compose drops what an earlier file has here, rather than merge with it."""
+        return self.raw is not None and self.raw.tag in ("!reset", "!override")
+
+    @property
     def place(self) -> str:
         return f"{self.path} line {self.line}"
 

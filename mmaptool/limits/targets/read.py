@@ -27,7 +27,7 @@ def read_target(argument: str | os.PathLike[str]) -> Target:
     from mmaptool.limits.targets import compose, kubernetes, nodes
 
     documents = nodes.parse(path, text)
-    jobs = kubernetes.jobs(documents, name) or compose.jobs(documents, read_text)
+    jobs = kubernetes.jobs(documents, name) or compose.jobs(path, documents, read_text)
     if not jobs:
         raise InputError(f"{path} has no pod, no service and no #SBATCH line", _KINDS)
     if name is not None:
