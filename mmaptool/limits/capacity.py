@@ -48,6 +48,8 @@ def capacity(
     samples: int | None = None,
 ) -> Capacity:
     """`needs_of(workers, batch_size)` is the whole job's, or None where it cannot run. `samples` bounds a batch."""
+    if host.target and host.target.launch_past(ranks):
+        return Capacity()  # what the other ranks leave is not known
 
     def checks(workers: int, batch_size: int) -> list[Check] | None:
         needs = needs_of(workers, batch_size)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmaptool.errors import NoRoomError
-from mmaptool.findings import Code, Finding, Fix, Verdict
+from mmaptool.findings import Code, Finding, Fix, Verdict, worst
 from mmaptool.limits import fixes
 from mmaptool.limits.needs import Needs
 from mmaptool.system.cgroup import least
-from mmaptool.system.facts import Host, release_of
-from mmaptool.units import GiB, MiB, TiB, format_size
+from mmaptool.system.facts import Host, Launch, release_of
+from mmaptool.units import GiB, MiB, TiB, format_count, format_size
 
 MARGIN = 0.10  # with less than this share of a limit to spare, a fit is tight
 COUNTED = (Code.OPEN_FILES, Code.MAP_COUNT)  # in descriptors or mappings, not bytes
@@ -73,7 +73,19 @@ def check_limits(needs: Needs, host: Host, ranks: int = 1) -> list[Check]:
     rules = (_address_space, _data, _open_files, _mappings, _request, _commit, _job, _shm, _file_size, _ram, _pinned)
     if host.platform == "windows":  # WDDM backs each allocation on a GPU with commit
         needs = replace(needs, commit=needs.commit + ranks * needs.gpu, writable=needs.writable + needs.gpu)
-    return [*_gpu(needs, host, ranks), *(check for rule in rules for check in rule(needs, host))]
+    checks = [*_gpu(needs, host, ranks), *(check for rule in rules for check in rule(needs, host))]
+    if launch := host.target and host.target.launch_past(ranks):
+        return [_short_of_ranks(check, launch, ranks) if check.name == "RAM" else check for check in checks]
+    return checks
+
+
+def _short_of_ranks(check: Check, launch: Launch, ranks: int) -> Check:
+    """The limit is shared with processes that were not counted."""
+    counting = Fix(f"judge all of them, with --ranks {launch.count}", ("--ranks", str(launch.count)))
+    ways = (counting, *(check.finding.fixes if check.is_troubled else ()))
+    verdict = worst([check.finding.verdict, Verdict.UNKNOWN])
+    because = f"; but that is the need of {format_count(ranks, 'rank')}, and {launch.reason}"
+    return Check(check.name, replace(check.finding, fixes=ways)).judged(verdict, because)
 
 
 def worst_finding(needs: Needs, host: Host, *codes: Code) -> Finding | None:

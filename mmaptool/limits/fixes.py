@@ -99,7 +99,9 @@ def more_ram(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
         return (Fix(_find_the_need(host)),)
     size = spell(target)
     slurm = slurm or Allocation(target)
-    if slurm.option != "--mem" and not slurm.limit and not (host and host.target):  # among how many it is shared is not known
+    if (
+        slurm.option != "--mem" and not slurm.limit and not (host and host.target)
+    ):  # among how many it is shared is not known
         return (Fix(f"raise #SBATCH {slurm.option} until the job has {format_size(target)} on each node"),)
     share = spell(-(-target // max(slurm.count, 1)))
     setting = "MemoryHigh" if throttled else "MemoryMax"

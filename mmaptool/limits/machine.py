@@ -10,7 +10,20 @@ from typing import Any
 from mmaptool.errors import InputError, UsageError
 from mmaptool.system import facts, probe
 from mmaptool.system.cgroup import Cgroup, least
-from mmaptool.system.facts import Commit, Gpu, Host, Limits, Pagefile, Platform, Ram, Rlimit, Setting, Space, Target
+from mmaptool.system.facts import (
+    Commit,
+    Gpu,
+    Host,
+    Launch,
+    Limits,
+    Pagefile,
+    Platform,
+    Ram,
+    Rlimit,
+    Setting,
+    Space,
+    Target,
+)
 from mmaptool.units import format_size, parse_size
 
 _PLATFORMS: dict[str, Platform] = {"linux": "linux", "windows": "windows", "macos": "macos"}
@@ -42,9 +55,7 @@ def machine(
 
         if platform is not None and host.platform != "linux":
             raise UsageError(f"--target describes a job on Linux, not on {host.platform}", "drop --platform")
-        job = read_target(target)
-        if job.gpus > ranks:
-            job = _noting(job, f"it asks for {job.gpus} GPUs; if each has a process, give --ranks {job.gpus}")
+        job = _noting_more_ranks(read_target(target), ranks)
         host = _with_target(_with_platform(host, "linux"), job, memory, shm_size is not None, is_given)
     elif memory is not None:
         host = _with_memory(host, memory)
@@ -102,6 +113,18 @@ def _as_unseen_node(host: Host, target: Target) -> Host:
 
 def _noting(target: Target, note: str) -> Target:
     return replace(target, notes=(*target.notes, note))
+
+
+def _noting_more_ranks(target: Target, ranks: int) -> Target:
+    """Where there only may be more. Those that the file surely starts are a doubt in the verdict."""
+    known = max([ranks, *(launch.count or 0 for launch in target.launches if launch.is_sure)])
+    for launch in (Launch(target.gpus, f"it asks for {target.gpus} GPUs"), *target.launches):
+        if launch.count is None and ranks == 1:
+            target = _noting(target, f"{launch.reason}; give those on one node as --ranks N")
+        elif launch.count and launch.count > known:
+            target = _noting(target, f"{launch.reason}; if each has a process, give --ranks {launch.count}")
+            known = launch.count
+    return target
 
 
 def _least(settings: tuple[Setting, ...], option: str) -> int | None:

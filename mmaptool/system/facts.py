@@ -142,6 +142,15 @@ class Setting:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """Training processes that a job's file starts on one node, or only may. `reason` says where."""
+
+    count: int | None
+    reason: str
+    is_sure: bool = False
+
+
+@dataclass(frozen=True)
 class Target:
     """What a job's file asks for. Each kind of replica has its own settings, and the least of them binds.
 
@@ -156,6 +165,12 @@ class Target:
     open_files: Rlimit | None = None
     slurm: Allocation | None = None
     notes: tuple[str, ...] = ()
+    launches: tuple[Launch, ...] = ()
+
+    def launch_past(self, ranks: int) -> Launch | None:
+        """The greatest that surely starts more processes than these."""
+        past = [launch for launch in self.launches if launch.is_sure and (launch.count or 0) > ranks]
+        return max(past, key=lambda launch: launch.count or 0, default=None)
 
 
 @dataclass(frozen=True)

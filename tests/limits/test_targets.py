@@ -129,6 +129,7 @@ FILES = {
     "sbatch from Windows": (SBATCH.replace("8G", "8GB").replace("\n", "\r\n").encode("utf-8-sig"), 8 * GiB, 32 * GiB),
     "after a command": (SBATCH + "#SBATCH --mem=60G\n", 8 * GiB, 32 * GiB),
     "for each CPU": (PER_CPU, 8 * GiB, 32 * GiB),
+    "fewer tasks than a node may have": ("#SBATCH -n 2 --ntasks-per-node=16 --mem-per-cpu=1G", 2 * GiB, 32 * GiB),
     "for each GPU": ("#SBATCH --exclusive --gres=gpu:a100:2,tmp:9\n#SBATCH --mem-per-gpu=3g", 6 * GiB, 32 * GiB),
     "CPUs for each GPU": ("#SBATCH -G 2 --cpus-per-gpu=3 --mem-per-cpu=1G", 6 * GiB, 32 * GiB),
 }
@@ -258,6 +259,69 @@ def test_this_machine_does_not_stand_in_for_a_clusters_node(plan_for, text):
 @pytest.mark.parametrize(("size", "verdict"), [(3, "fits"), (5, "unknown"), (9, "fails")])
 def test_a_slurm_nodes_shm_is_known_only_to_be_half_of_the_jobs_memory(plan_for, size, verdict):
     assert plan_for(SBATCH, shape=size * GiB, layout="python-shm").verdict == verdict
+
+
+def sbatch(options, body):
+    return f"#!/bin/bash\n#SBATCH --mem=32G {options}\n{body}\n"
+
+
+def pod(*lines):
+    return POD_WITH_SHM.replace("      resources:", textwrap.indent("\n".join([*lines, "resources:"]), " " * 6))
+
+
+STARTED = [
+    (sbatch("--ntasks-per-node=8", "srun python train.py -n 2"), 8),
+    (sbatch("-N 2 -n 5", "# don't wait\ntime srun -l --cpu-bind none ./train.sh -n 1"), 3),
+    (sbatch("-n 8", "srun -u -n4 python -u train.py"), 4),
+    (sbatch("-N 2 --ntasks-per-node=4", "mpirun --mca pml ob1 -np $SLURM_NTASKS python train.py"), 4),
+    (sbatch("-n 6", "/usr/bin/mpiexec python train.py"), 6),
+    (sbatch("-N 2", "mpirun --map-by ppr:4:node python train.py"), 4),
+    (sbatch("-N 2", 'N=4\nsrun torchrun --rdzv_endpoint $(hostname) \\\n  --nproc_per_node="$N" train.py'), 4),
+    (sbatch("-n 2", "srun bash -c 'cd src; python -m torch.distributed.run --nproc-per-node 3 train.py'"), 6),
+    (sbatch("-G 2", "torchrun --nproc-per-node $SLURM_GPUS_ON_NODE train.py"), 2),
+    (sbatch("-N 2", "srun accelerate launch --num_machines 2 --num_processes 8 train.py"), 4),
+    (sbatch("", "deepspeed --num_gpus=2 train.py"), 2),
+    (pod("command: [torchrun]", "args: [--nproc-per-node, 4, train.py]"), 4),
+    (pod("args: ['cd /app && torchrun --nproc_per_node=$(N) train.py']", "env: [{name: N, value: '2'}]"), 2),
+    (pod("command: [torchrun, train.py]", "env: [{name: PET_NPROC_PER_NODE, value: '2'}]"), 2),
+    (PYTORCH_JOB.replace("spec:\n", "spec:\n  nprocPerNode: '4'\n", 1), 4),
+    (holding_a_pod("MPIJob", "mpiReplicaSpecs", "Worker", "template", "spec") + "  slotsPerWorker: 2\n", 2),
+    (service("mem_limit: 8g", "command: torchrun --nproc-per-node ${NOT_SET:-4} train.py"), 4),
+    (service("mem_limit: 8g", "command: sh -c 'mpirun -np $$N python train.py'", "environment: [N=3]"), 3),
+]
+
+
+@pytest.mark.parametrize(("text", "ranks"), STARTED, ids=range(len(STARTED)))
+def test_a_file_that_starts_more_ranks_than_were_judged_is_unknown(plan_for, text, ranks):
+    report = plan_for(text, host=NODE, ranks=ranks - 1)
+    assert (report.verdict, report.capacity.max_workers, report.capacity.max_batch_size) == ("unknown", None, None)
+    assert [fix.options for fix in report.findings[0].fixes] == [("--ranks", str(ranks))]
+    report = plan_for(text, host=NODE, ranks=ranks)
+    assert report.verdict == "fits" and report.capacity.max_workers
+
+
+def test_what_fails_for_one_rank_still_fails_and_names_the_others(plan_for):
+    report = plan_for(sbatch("-n 8", "\nsrun python train.py"), reserve="40g")
+    assert report.verdict == "fails" and "job line 4 starts 8" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        (sbatch("-n 8", "python train.py"), "--ranks 8"),
+        (sbatch("-n 8", "srun hostname\n# srun python a.py\necho srun is next\nsrun -n 1 python b.py"), "--ranks 8"),
+        (sbatch("", "torchrun --nproc-per-node $1 train.py"), "--ranks N"),
+        (sbatch("", "mpirun -np 8 --hostfile hosts python train.py"), "--ranks N"),
+        (service("gpus: all", "command: torchrun --nproc-per-node gpu train.py"), "--ranks N"),
+        (sbatch("-N 4", "srun torchrun --nnodes 4 train.py --nproc-like 2"), None),
+        (sbatch("-N 4 -n 4", "srun python train.py -n 8 --num_processes 8"), None),
+    ],
+    ids=range(7),
+)
+def test_ranks_that_are_only_possible_get_a_note(plan_for, text, note):
+    report = plan_for(text, host=NODE)
+    assert report.verdict == "fits"
+    assert re.findall(r"--ranks \w+", " ".join(report.notes)) == ([note] if note else [])
 
 
 def test_gpus_that_a_pod_asks_for_are_counted(plan_for):

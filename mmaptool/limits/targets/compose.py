@@ -10,7 +10,8 @@ from functools import partial
 from itertools import accumulate
 
 from mmaptool.errors import InputError, UsageError
-from mmaptool.limits.targets.nodes import DEFAULT_SHM, Candidate, YamlNode, parse, signs_of_training
+from mmaptool.limits.targets.launchers import Node
+from mmaptool.limits.targets.nodes import DEFAULT_SHM, Candidate, YamlNode, launches_of, parse, signs_of_training
 from mmaptool.system.facts import Rlimit, Setting, Target
 from mmaptool.units import parse_size
 
@@ -90,7 +91,18 @@ def _job(name: str, chain: list[YamlNode], variables: dict[str, str], notes: tup
     signs = signs_of_training(name, get)
     likeness = bool(gpus), *signs, shm is None or shm.size != DEFAULT_SHM
     target = Target(service.path, "docker", memory, (shm,) if shm else (), gpus, open_files, notes=notes)
-    return Candidate((name,), likeness, target)
+    # `count: all` is counted as 1 above, which says nothing of how many processes there are.
+    node = Node(gpus if gpus > 1 else 0, variables | _environment(chain))
+    return Candidate((name,), likeness, replace(target, launches=tuple(launches_of(get, node))))
+
+
+def _environment(chain: list[YamlNode]) -> dict[str, str]:
+    """The service's own variables."""
+    pairs: list[tuple[str, ...]] = []
+    for layer in _layers(chain, "environment"):
+        pairs += [(name, value.text) for name, value in layer.entries.items()]
+        pairs += [item.text.partition("=")[::2] for item in layer.items]
+    return {name: value for name, value in reversed(pairs) if value}
 
 
 def _shm(

@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 
-from mmaptool.limits.targets.nodes import DEFAULT_SHM, Candidate, YamlNode, signs_of_training
-from mmaptool.system.facts import Setting, Target
+from mmaptool.limits.targets.launchers import Node, declared
+from mmaptool.limits.targets.nodes import DEFAULT_SHM, Candidate, YamlNode, launches_of, signs_of_training
+from mmaptool.system.facts import Launch, Setting, Target
 from mmaptool.units import MiB
 
 _QUANTITY = re.compile(r"\+?(\d{1,30}(?:\.\d*)?(?:[eE]\+?\d{1,2})?|\.\d+)([KMGTPE]i|[kMGTPEm])?")
@@ -38,8 +39,20 @@ def _job(manifest: YamlNode, wanted: str | None) -> Candidate | None:
     gpus = max(_gpus(container) for _, container in pods)
     signs = max(signs_of_training(name, each.__getitem__) for _, each in pods)
     likeness = bool(gpus), *signs[:2], "Job" in manifest["kind"].text, *signs[2:]
-    target = Target(manifest.path, "kubernetes", memory, shm, gpus, notes=tuple(dict.fromkeys(notes)))
+    started = tuple(launch for _, container in pods for launch in _launches(manifest["spec"], container))
+    target = Target(manifest.path, "kubernetes", memory, shm, gpus, notes=tuple(dict.fromkeys(notes)), launches=started)
     return Candidate(names, likeness, target)
+
+
+def _launches(spec: YamlNode, container: YamlNode) -> Iterator[Launch]:
+    gpus = _gpus(container)
+    if spec["mpiReplicaSpecs"]:  # its launcher's count is of all the workers
+        yield from declared(spec["slotsPerWorker"].text or "1", spec["slotsPerWorker"].place, gpus)
+        return
+    if count := spec["nprocPerNode"] or spec["elasticPolicy nProcPerNode"]:
+        yield from declared(count.text, count.place, gpus)
+    variables = {each["name"].text: each["value"].text for each in container["env"].items}
+    yield from launches_of(container.__getitem__, Node(gpus, variables))
 
 
 def _pods(spec: YamlNode) -> Iterator[YamlNode]:

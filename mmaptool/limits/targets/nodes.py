@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,12 +11,14 @@ from typing import NamedTuple
 import yaml
 
 from mmaptool.errors import InputError
-from mmaptool.system.facts import Setting, Target
+from mmaptool.limits.targets.launchers import Node, launches
+from mmaptool.system.facts import Launch, Setting, Target
 from mmaptool.units import MiB
 
 DEFAULT_SHM = 64 * MiB  # of a container, under Docker, containerd and CRI-O alike
 _TRAINING = re.compile(r"train|torch|tun(e|ing)|deepspeed|accelerate", re.IGNORECASE)
 _HELPER = re.compile(r"(tensorboard|mlflow|wandb|sidecar|proxy|exporter)$", re.IGNORECASE)
+_COMMAND_KEYS = ("entrypoint", "command", "args")
 _MOST_MERGES = 32
 
 
@@ -89,14 +91,19 @@ class YamlNode:
             return Setting(None, edit, f"{self.place}: expected {error}, found {found}")
 
 
-def command_of(get: Callable[[str], YamlNode]) -> str:
+def _command(get: Callable[[str], YamlNode]) -> str:
     """`get` gives the keys of a container or a service."""
-    return " ".join(item.text for key in ("entrypoint", "command", "args") for item in get(key).items)
+    return " ".join(item.text for key in _COMMAND_KEYS for item in get(key).items)
+
+
+def launches_of(get: Callable[[str], YamlNode], node: Node) -> Iterator[Launch]:
+    place = next(filter(None, map(get, reversed(_COMMAND_KEYS))), get("command")).place
+    return launches(_command(get), lambda _: place, node)
 
 
 def signs_of_training(name: str, get: Callable[[str], YamlNode]) -> tuple[bool, ...]:
     """The weightiest first. The image is last, since a helper often borrows the job's."""
-    command = command_of(get)
+    command = _command(get)
     return (
         not (_HELPER.search(name) or _HELPER.search(command.partition(" ")[0])),
         bool(_TRAINING.search(f"{name} {command}")),

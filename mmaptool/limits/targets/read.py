@@ -47,7 +47,8 @@ def read_target(argument: str | os.PathLike[str]) -> Target:
 
 
 def _sizes(target: Target) -> list[set[int | None]]:
-    return [{setting.size for setting in settings} for settings in (target.memory, target.shm)]
+    sizes = [{setting.size for setting in settings} for settings in (target.memory, target.shm)]
+    return [*sizes, {launch.count for launch in target.launches}]
 
 
 def read_text(path: str) -> str:
