@@ -27,7 +27,7 @@ def read_target(argument: str | os.PathLike[str]) -> Target:
     from mmaptool.limits.targets import compose, kubernetes, nodes
 
     documents = nodes.parse(path, text)
-    jobs = kubernetes.jobs(documents, name) or compose.jobs(documents, read_text)
+    jobs = kubernetes.jobs(documents, name) or compose.jobs(path, documents, read_text)
     if not jobs:
         raise InputError(f"{path} has no pod, no service and no #SBATCH line", _KINDS)
     if name is not None:
@@ -47,7 +47,8 @@ def read_target(argument: str | os.PathLike[str]) -> Target:
 
 
 def _sizes(target: Target) -> list[set[int | None]]:
-    return [{setting.size for setting in settings} for settings in (target.memory, target.shm)]
+    sizes = [{setting.size for setting in settings} for settings in (target.memory, target.shm)]
+    return [*sizes, {launch.count for launch in target.launches}]
 
 
 def read_text(path: str) -> str:
