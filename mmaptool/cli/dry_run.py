@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -12,14 +11,6 @@ from mmaptool.cli import options
 from mmaptool.cli import workload_options as workload
 from mmaptool.cli.render import console
 from mmaptool.errors import UsageError
-from mmaptool.fit.workload import Loader, check_count
-
-
-@dataclass(frozen=True)
-class _GivenLoader(Loader):
-    """`named` is the options on the command line. A DataLoader's own stand for the rest."""
-
-    named: tuple[str, ...] = ()
 
 
 def command(
@@ -66,6 +57,7 @@ def command(
     from mmaptool.cli.check import summary
     from mmaptool.cli.verdict import answer
     from mmaptool.fit.api import plan
+    from mmaptool.fit.workload import Loader, check_count
     from mmaptool.limits.machine import choose_start_method, machine
     from mmaptool.trial.dry_run import dry_run
     from mmaptool.units import parse_size
@@ -96,10 +88,9 @@ def command(
     if paths or layout != "mmap" or any(value is not None for value in data.values()):
         raise UsageError("--dataset brings its own data and layout", "keep only the loader's options beside it")
     named = [name for name in vars(loader) if (by := context.get_parameter_source(name)) and by.name != "DEFAULT"]
-    loader = _GivenLoader(**vars(loader), named=tuple(named))
     with _status() as on_step:
         tried = dry_run_dataset(
-            dataset, loader, judged, here, reserve=parse_size(reserve), timeout=timeout, on_step=on_step
+            dataset, loader, named, judged, here, reserve=parse_size(reserve), timeout=timeout, on_step=on_step
         )
     answer(tried, json=json, strict=strict, summary=summary(tried))
 

@@ -99,9 +99,8 @@ def more_ram(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
         return (Fix(_find_the_need(host)),)
     size = spell(target)
     slurm = slurm or Allocation(target)
-    if (
-        slurm.option != "--mem" and not slurm.limit and not (host and host.target)
-    ):  # among how many it is shared is not known
+    is_count_unknown = not (slurm.limit or (host and host.target))  # among how many it is shared
+    if slurm.option != "--mem" and is_count_unknown:
         return (Fix(f"raise #SBATCH {slurm.option} until the job has {format_size(target)} on each node"),)
     share = spell(-(-target // max(slurm.count, 1)))
     setting = "MemoryHigh" if throttled else "MemoryMax"

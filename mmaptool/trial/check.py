@@ -197,6 +197,7 @@ def check(
 def dry_run_dataset(
     target: str,
     loader: Loader,
+    named: Sequence[str],
     host: Host,
     here: Host,
     *,
@@ -204,10 +205,14 @@ def dry_run_dataset(
     timeout: float = DEFAULT_TIMEOUT,
     on_step: Callable[[str], None] = lambda _: None,
 ) -> ScriptReport:
-    """Call `module:name` or `file.py:name` in a supervised child, and read the Dataset or DataLoader it gives."""
+    """Call `module:name` or `file.py:name` in a supervised child, and read the Dataset or DataLoader it gives.
+
+    A DataLoader keeps its own options, but for those of `loader` that are `named`.
+    """
     if importlib.util.find_spec("torch") is None:
         raise MissingExtraError("--dataset needs torch, which is not installed", 'pip install "mmaptool[torch]"')
-    task = _task(host, _DATASET_SECONDS, is_script=False) | {"target": target, "loader": asdict(loader)}
+    task = _task(host, _DATASET_SECONDS, is_script=False) | {"target": target, "named": list(named)}
+    task["loader"] = asdict(loader)
     seen = _Reports(has_site=False)
     run = supervise(python_module("mmaptool.trial.factory"), task, timeout=timeout, observer=seen, on_step=on_step)
     for survey in (survey for each in seen.surveys.values() for survey in each.values()):

@@ -26,9 +26,8 @@ def main(task: dict[str, Any]) -> None:
         emit(misuse=[error.cause, error.hint])
         sys.exit(1)
     emit(is_bare=theirs is None)
-    named = task["loader"].pop("named")
     given = Loader(**task["loader"])
-    loader = given if theirs is None else _with_their_options(given, theirs, named)
+    loader = given if theirs is None else _with_their_options(given, theirs, task["named"])
     warnings.simplefilter("ignore")
     session.install(task | {"start_method": loader.start_method})
     for _batch in _build_loader(dataset, loader, theirs):
