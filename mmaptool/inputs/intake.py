@@ -137,7 +137,7 @@ class Intake:
             try:
                 for content in reader.blocks(piece, request):
                     listed += content.size
-                    yield Listed(piece.item, content)
+                    yield Listed(piece.item, _read_if_tiny(content) if self.in_turn else content)
             except InputError as error:
                 if reader.has_headers or (isinstance(content, Block) and content.streamed):
                     raise  # its rows have been counted, or a row has been begun
@@ -189,6 +189,14 @@ class Intake:
             blocks += _with_cells(rows, table_rows) if table_rows else [rows]
         tally[READ] = sum(rows.count - rows.unfinished for rows in blocks) + tally[BAD_ROWS] + tally[BLANK]
         return blocks, Batch({}, str, notes, tally=tally)
+
+
+def _read_if_tiny(content: Block | Sample) -> Block | Sample:
+    """By the thread that has just read its header, for which any other would wait at each call to the system."""
+    if isinstance(content, Sample) or content.weight is None or content.weight > _TINY_BYTES:
+        return content
+    rows = content.read()
+    return content._replace(read=lambda: rows)
 
 
 def _part(pieces: Sequence[Piece], is_certain: bool) -> Part:
