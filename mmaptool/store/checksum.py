@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 
+import numpy as np
 import xxhash
 
 from mmaptool.store import fs
 
 # Small enough to be hashed from the CPU's cache, right after the kernel has copied it there.
 _READ_SIZE = 512 * 1024
+_CACHE_LINE = 64
 
 RunningChecksum = xxhash.xxh3_128
 
@@ -22,9 +24,15 @@ def checksum_file(path: fs.PathName, start: int = 0, size: int = sys.maxsize) ->
     """The checksum of a file, or of `size` bytes of it."""
     digest = RunningChecksum()
     with fs.open(path, buffered=False) as file:
-        buffer = memoryview(bytearray(min(size, _READ_SIZE)))
+        buffer = _aligned_buffer(min(size, _READ_SIZE))
         file.seek(start)
         while size and (count := file.readinto(buffer[:size])):
             digest.update(buffer[:count])
             size -= count
     return digest.hexdigest()
+
+
+def _aligned_buffer(size: int) -> memoryview:
+    """malloc puts a large block 16 bytes into a page, and some AMD CPUs take five times as long to copy pages there."""
+    block = np.empty(size + _CACHE_LINE, np.uint8)
+    return block.data[-block.ctypes.data % _CACHE_LINE :][:size]
