@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 import typer
 
 from mmaptool.cli.render import VERDICT_STYLES, bar, console, plain, print_fixes, print_json, print_table
-from mmaptool.findings import Finding, Fix, Verdict
+from mmaptool.findings import Code, Finding, Fix, Verdict
 from mmaptool.fit.verdict import Report
 from mmaptool.fit.workload import Workload
 from mmaptool.limits.capacity import Capacity
@@ -35,7 +35,7 @@ def answer(report: Report, *, json: bool, strict: bool, summary: Iterable[str] =
 def _print_report(report: Report, summary: list[str]) -> None:
     from rich.text import Text
 
-    codes = dict.fromkeys(one.code for one in report.findings if one.verdict == report.verdict != Verdict.FITS)
+    codes = dict.fromkeys(_label(one) for one in report.findings if one.verdict == report.verdict != Verdict.FITS)
     why = ", ".join(codes) or f"{format_size(report.peak.ram)} of RAM at the peak"
     console().print(Text.assemble((report.verdict.upper(), f"bold {VERDICT_STYLES[report.verdict]}"), f": {why}"))
     summary = [*(_summary(report.workload) if report.workload else ()), *summary]
@@ -101,8 +101,14 @@ def _order(check: Check) -> tuple[int, bool, bool]:
     return -check.finding.verdict.severity, check.name != "RAM", check.counted
 
 
+def _label(finding: Finding) -> str:
+    """A doubt has no code of its own, and that of running out of RAM would read as a prediction."""
+    is_doubt = (finding.code, finding.verdict, finding.needed) == (Code.HOST_OOM_KILL, Verdict.UNKNOWN, None)
+    return "not measured" if is_doubt else finding.code
+
+
 def _print_finding(finding: Finding, shown: set[Fix]) -> None:
-    _print_wrapped(f"{finding.code}: ", finding.message.split("\n"), style=f"bold {VERDICT_STYLES[finding.verdict]}")
+    _print_wrapped(f"{_label(finding)}: ", finding.message.split("\n"), style=f"bold {VERDICT_STYLES[finding.verdict]}")
     print_fixes(fix for fix in finding.fixes if fix not in shown)
     shown.update(finding.fixes)
 

@@ -70,7 +70,7 @@ def judge(job: MeasuredJob) -> ScriptReport:
         Peak(job.needs.ram, job.needs.shm),
         tuple(checks),
         tuple(dict.fromkeys(_notes(job))),
-        tuple(_assumptions(job)),
+        tuple(dict.fromkeys(_assumptions(job))),
         fullest=job.fullest,
         target=limits_used(job.host),
         loaders=loaders,

@@ -278,7 +278,9 @@ class MeasuredJob:
         yield Use("the script, with its model", self.process(active))
         yield Use("what malloc may keep of the start-up", loop.released * self.is_wary)
         yield Use("--reserve", self.reserve)
-        yield Use("what the loop keeps of each step", int(loop.growth * max(self.loop_steps() - loop.steps, 0)))
+        # It may keep outputs, which grow with the batch.
+        steps = self.loop_steps() * max(self.setting(self.training).batch_size / self.training.survey.batch_size, 1)
+        yield Use("what the loop keeps of each step", int(loop.growth * max(steps - loop.steps, 0)))
         yield from self._pinned()
         for loader in self.loaders:
             kind = self._shm_kind() if self.setting(loader).workers else "private"

@@ -140,6 +140,36 @@ def accumulates_and_leaks():
             optimizer.step()
 
 
+def accumulates_for_long():
+    weight, outputs = torch.ones(1, requires_grad=True), []
+    optimizer = torch.optim.SGD([weight])
+    for step, batch in enumerate(DataLoader(Images(8000), 4), 1):
+        outputs.append(batch + 1)
+        (weight * batch.mean()).backward()
+        if step % 64 == 0:
+            optimizer.step()
+
+
+def draws_each_batch_afresh():
+    weight, loader = torch.ones(1, requires_grad=True), DataLoader(Images(size=16), 4, shuffle=True)
+    for _step in range(100):
+        (weight * next(iter(loader)).mean()).backward()
+    Path("done").touch()
+
+
+def saves_from_compiled_code():
+    import h5py
+
+    weight = torch.ones(1, requires_grad=True)
+    for batch in DataLoader(Images(size=16)):
+        (weight * batch.mean()).backward()
+        from safetensors.torch import save_file
+
+        save_file({"weight": weight}, "model.safetensors")
+        with h5py.File("model.h5", "w") as file:
+            file["weight"] = weight.detach()
+
+
 def saves_at_once():
     weight = torch.ones(1, requires_grad=True)
     for step, batch in enumerate(DataLoader(Images(size=16))):
@@ -239,7 +269,10 @@ def transformers():
             return {"loss": super().forward(x[:, :4]).sum()}
 
     sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 8, "dataloader_num_workers": 2}
-    arguments = TrainingArguments("out", max_steps=6, eval_strategy="epoch", use_cpu=True, **sizes)
+    schedule = {"eval_strategy": "epoch"}
+    if sys.argv[2:]:
+        schedule = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    arguments = TrainingArguments("out", max_steps=6, use_cpu=True, **sizes, **schedule)
     Trainer(Model(4, 1), arguments, train_dataset=Rows(), eval_dataset=Rows(64)).train()
     Path("done").touch()
 

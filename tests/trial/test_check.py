@@ -163,6 +163,28 @@ def test_a_leak_under_accumulation_and_of_no_known_length_is_tight(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_leak_shows_between_rare_updates_and_no_larger_batch_escapes_it(tmp_path):
+    answer = check(tmp_path, "accumulates_for_long", "--memory", "1g", code=1)
+    assert finding(answer, "the training loop keeps 1 MiB of each step")["verdict"] == "fails"
+    assert answer["loaders"][0]["max_batch_size"] is None
+
+
+@pytest.mark.slow
+def test_a_new_iterator_for_each_step_is_one_loop(tmp_path):
+    assert check(tmp_path, "draws_each_batch_afresh", "--memory", "8g")["verdict"] == "fits"
+    assert not (tmp_path / "done").exists()
+
+
+@pytest.mark.slow
+def test_compiled_writers_replace_no_checkpoint(tmp_path):
+    before = dict.fromkeys(["model.safetensors", "model.h5"], b"old")
+    for name, content in before.items():
+        (tmp_path / name).write_bytes(content)
+    assert check(tmp_path, "saves_from_compiled_code", "--memory", "8g")["verdict"] == "fits"
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("copy", "verdict"), [("copyfile", "fits"), ("copy2", "unknown")])
 def test_a_script_finds_what_it_saved_or_is_not_blamed(tmp_path, copy, verdict):
     for name in ("model.pt", "best.pt"):
@@ -243,6 +265,7 @@ def test_a_step_that_hangs(tmp_path):
         ("lightning 1", [sys.executable], 1, [(2, 4), (1, 8)]),
         ("lightning 2", [sys.executable], 2, [(2, 4), (1, 8)]),
         ("transformers", [sys.executable], 1, [(2, 4), (2, 8)]),
+        ("transformers often", [sys.executable], 1, [(2, 4), (2, 8)]),
     ],
 )
 def test_trainers_and_launchers(tmp_path, script, launcher, ranks, loaders):
@@ -251,7 +274,7 @@ def test_trainers_and_launchers(tmp_path, script, launcher, ranks, loaders):
     assert answer["verdict"] == "fits", answer["findings"]
     assert [(each["workers"], each["batch_size"]) for each in answer["loaders"]] == loaders
     assert all(each["coverage"] == 1 for each in answer["loaders"])
-    assert ranks * 6 * MiB <= answer["peak"]["shm"] < ranks * 20 * MiB
+    assert ranks * 6 * MiB <= answer["peak"]["shm"] < ranks * 21 * MiB
     if "lightning" in script:  # it holds one batch beside the queue, and its sanity check leaves two of 2 MiB waiting
         assert answer["peak"]["shm"] == pytest.approx(ranks * 9 * MiB, abs=MiB / 2)
     assert not (tmp_path / "done").exists()

@@ -44,10 +44,23 @@ class Runner:
         learn(Batches(rows[:, :width]))  # stage
         self.validate()
 
+class Finetuner:
+    def stage(self):
+        Batches(rows, 32)  # method of the same name
+
+class Options:
+    is_long = False
+
+def finish_up():
+    Options.is_long = True
+
 for side in (2, 1):
     doubled = 2 * side
     Runner().stage(doubled)
 evaluation.run(model)
+Finetuner().stage(), finish_up()
+if Options.is_long:
+    Batches(rows, 64)  # option that is set later
 make(8), Tester()
 ours(rows, 8)  # ours
 from report import summarise as finish
@@ -103,7 +116,52 @@ def test_each_way_of_making_one_later_is_named(tmp_path):
         named[TO_COME[file].splitlines()[int(line) - 1].partition("# ")[2]] = reason
     assert answer["verdict"] == "unknown"
     assert named.pop("stage").startswith("makes another DataLoader for each side")
-    assert set(named) == {"helper", "constructor", "subclass", "ours", "imported", "imported later"}
+    assert set(named) == set(re.findall(r"# (.*)", "".join(TO_COME.values()))) - {"stage"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "doubt"),
+    [
+        ("size = 2\nlearn(make(size))\nsize = 4\nlearn(make(size))", "makes a DataLoader that the script had not"),
+        ("size = 2\nwhile size < 9:\n    learn(make(size))\n    size *= 2", "makes another DataLoader for each size"),
+        (
+            "crops = data.Subset(rows, range(64))\nloader = Batches(crops)\n"
+            "for side in (2, 4):\n    crops.side = side\n    learn(loader)",
+            "changes crops.side",
+        ),
+    ],
+)
+def test_what_changes_after_the_first_round_is_named(tmp_path, script, doubt):
+    answer = check(tmp_path, {"train.py": START + script})
+    assert answer["verdict"] == "unknown"
+    assert [doubt in found["message"] for found in answer["findings"]] == [True]
+
+
+@pytest.mark.slow
+def test_folds_seeds_and_options_that_are_off_raise_no_doubt(tmp_path):
+    script = """
+import argparse
+
+def test(args):
+    if args.is_distributed and len(rows) % 2:
+        make(64)
+
+args = argparse.Namespace(mode="train", weights=None)
+args.is_distributed = False
+for fold, chosen in enumerate([range(32), range(32, 64)]):
+    part = data.Subset(rows, chosen)
+    for epoch in range(2):
+        part.epoch = epoch
+        learn(Batches(part, shuffle=True, generator=torch.Generator().manual_seed(epoch)))
+test(args)
+if args.mode != "train":
+    make(32)
+elif args.weights is not None:
+    make(16)
+"""
+    answer = check(tmp_path, {"train.py": START + script})
+    assert (answer["verdict"], answer["findings"]) == ("fits", [])
 
 
 @pytest.mark.slow
@@ -134,16 +192,24 @@ class Model(lightning.LightningModule):
         return make(2)
 
     def val_dataloader(self):
-        return Batches(rows)
+        return Batches(rows, 3)
+
+    def setup(self, stage):
+        self.held_out = torch.ones(64, 2**20) if stage == "test" else None
 
     def test_dataloader(self):
-        return Batches(rows)
+        return Batches(self.held_out, 5)
+
+    def predict_dataloader(self):
+        return Batches(open("missing").readlines())
 
 trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, num_sanity_val_steps=0, check_val_every_n_epoch=2)
 trainer.fit(Model())
-trainer.test(Model())
+trainer.test(trainer.lightning_module)
+trainer.predict(trainer.lightning_module)
 """
     answer = check(tmp_path, {"train.py": START + script})
-    doubts = [found for found in answer["findings"] if "makes a DataLoader" in found["message"]]
+    assert [each["batch_size"] for each in answer["loaders"]] == [2, 3, 5]
+    assert answer["peak"]["ram"] > (256 + 200) * 2**20  # what setup() loads, beside torch
     assert answer["verdict"] == "unknown"
-    assert len(answer["loaders"]) + len(doubts) == 3
+    assert ["makes a DataLoader" in found["message"] for found in answer["findings"]] == [True]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import importlib
 import io
 import itertools
 import os
@@ -27,7 +28,7 @@ def _full(path: Any) -> str:
 
 
 class Protection:
-    """What would replace an older file is diverted to the run's own folder, and so is `torch.save`.
+    """What would replace an older file is diverted to the run's own folder, and so are weights wherever they go.
 
     The script can still open and rename what it wrote last. `stop` is called in place of a change that cannot be
     diverted, and does not return.
@@ -59,6 +60,34 @@ class Protection:
         torch.save, builtins.open, io.open = save, open_file, open_file
         os.rename, os.replace = self._renaming(os.rename), self._renaming(os.replace)
         sys.addaudithook(self._on_event)
+        self._cover_compiled_writers()
+
+    def _cover_compiled_writers(self) -> None:
+        """They open files without Python's knowing. A trainer may import safetensors only as it saves."""
+        with suppress(ImportError, AttributeError):
+            real = importlib.import_module("safetensors").serialize_file
+
+            def serialize_file(tensors: Any, filename: Any, *arguments: Any, **options: Any) -> None:
+                real(tensors, self._divert(filename) if self._is_theirs(filename) else filename, *arguments, **options)
+
+            for name, module in list(sys.modules.items()):
+                if name.startswith("safetensors") and getattr(module, "serialize_file", None) is real:
+                    vars(module)["serialize_file"] = serialize_file
+        if h5py := sys.modules.get("h5py"):
+            real_init = h5py.File.__init__
+
+            @functools.wraps(real_init)
+            def init(file: Any, name: Any, mode: str = "r", *arguments: Any, **options: Any) -> None:
+                is_diverted = mode == "w" and self._is_older(name)
+                real_init(
+                    file,
+                    self._divert(name) if is_diverted else self._copy_of(name) or name,
+                    mode,
+                    *arguments,
+                    **options,
+                )
+
+            h5py.File.__init__ = init
 
     def explains(self, error: BaseException | None) -> str | None:
         """The diverted file that the script missed, if that is what it raised."""

@@ -8,7 +8,8 @@ import mmap
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ class LoopGauge:
         self._window: memory.Window | None = None
         self._step_start = self._marked_updates = 0
         self._marks: list[_Mark] = []
+        self._marks_between: list[_Mark] = []  # of the steps that follow no update
         self._snapshots: list[memory.IdleFork] = []
 
     @property
@@ -75,22 +77,34 @@ class LoopGauge:
         loop.writable = max(loop.writable, status.get("VmData", loop.rest) + peak - loop.rest)
         loop.descriptors, loop.has_trained = memory.descriptors(), self.work > 0
 
+    @contextmanager
+    def adding(self) -> Iterator[None]:
+        """What is allocated within would be there in every step."""
+        window, before, loop = memory.Window(), memory.anonymous(), self.loop
+        yield
+        kept = max(memory.anonymous() - before, 0)
+        loop.aside = max(loop.aside, window.peak())
+        loop.rest, loop.peak = loop.rest + kept, loop.peak + kept
+
     def fork(self) -> None:
         """Stand where the workers of the first epoch would, in place of any that came before."""
         for snapshot in self._snapshots:
             snapshot.close()
-        self._snapshots, self._marks = [memory.IdleFork()], []
+        self._snapshots, self._marks, self._marks_between = [memory.IdleFork()], [], []
 
     def count_step(self, largest: int, tensors: int) -> None:
         """`largest` and `tensors` describe the largest batch."""
         loop = self.loop
         loop.steps += 1
         sizes = [len(block) for blocks in self.alive.values() for block in blocks]
-        # Under gradient accumulation, only steps at the same point of the cycle can be compared.
-        if loop.updates > self._marked_updates or not self.optimizers:
+        batches = {place: (len(blocks), sum(map(len, blocks))) for place, blocks in self.alive.items()}
+        mark = _Mark(loop.steps, *memory.allocated(), batches)
+        # Under gradient accumulation, steps are best compared at the same point of the cycle.
+        if self.optimizers and loop.updates == self._marked_updates:
+            self._marks_between.append(mark)
+        else:
             self._marked_updates = loop.updates
-            batches = {place: (len(blocks), sum(map(len, blocks))) for place, blocks in self.alive.items()}
-            self._marks.append(_Mark(loop.steps, *memory.allocated(), batches))
+            self._marks.append(mark)
             if len(self._marks) in _LATER_FORKS:
                 self._close_later()
                 self._snapshots.append(memory.IdleFork())
@@ -117,6 +131,8 @@ class LoopGauge:
         loop.stale = sum(snapshot.close() for snapshot in self._snapshots)
         loop.stale_later = max(loop.stale_later, loop.stale)
         loop.mappings = memory.mappings()
+        if not self.has_settled and len(self._marks_between) > len(self._marks):
+            self._marks = self._marks_between  # the cycles were too long for enough of them
         loop.has_settled = self.has_settled
         loop.growth = self._rate(lambda mark: mark.in_malloc, _LEAST_GROWTH, _SETTLED)
         loop.growth += self._rate(lambda mark: mark.elsewhere, _LEAST_GROWTH, _SETTLED)

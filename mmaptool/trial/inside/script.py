@@ -14,14 +14,12 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 _TRAINS = re.compile(r"^[^#\n]*(\.backward\(|[tT]rainer\S*\.(fit|train)\()", re.MULTILINE)
 LOOPS = (ast.For, ast.While)
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_REBUILDERS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
@@ -117,20 +115,6 @@ def sets_start_method() -> bool:
     return any("set_start_method(" in source(path) for path in their_files())
 
 
-def is_rebuilding() -> bool:
-    """Whether a trainer is making its own copy of one of the script's loaders."""
-    for frame in stack():
-        if frame.f_code.co_name != "__init__":
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in _REBUILDERS or frame.f_code.co_name != "wrapper":  # Lightning wraps every constructor
-                return package in _REBUILDERS
-    return False
-
-
-def unwrapped(dataset: Any) -> Any:
-    return dataset.dataset if type(dataset).__name__ == "IterableDatasetShard" else dataset
-
-
 def lines_of(node: ast.stmt | ast.expr) -> range:
     return range(node.lineno, (node.end_lineno or 0) + 1)
 
@@ -144,16 +128,38 @@ def statements(place: Place) -> list[ast.stmt]:
     return found
 
 
+def calls_at(place: Place) -> list[ast.Call]:
+    calls = (node for node in ast.walk(tree(place.path)) if isinstance(node, ast.Call))
+    return [call for call in calls if place.line in lines_of(call)]
+
+
+def function_at(place: Place) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    functions = (node for node in ast.walk(tree(place.path)) if isinstance(node, FUNCTIONS))
+    return next(reversed([each for each in functions if place.line in lines_of(each)]), None)
+
+
+def within(scope: ast.AST) -> Iterator[ast.AST]:
+    """Its nodes, but for the functions that it defines."""
+    for child in ast.iter_child_nodes(scope):
+        if not isinstance(child, (*FUNCTIONS, ast.Lambda, ast.arguments)):
+            yield child
+            yield from within(child)
+
+
+def last_name(node: ast.AST) -> str:
+    return str(getattr(node, "id", None) or getattr(node, "attr", ""))
+
+
 def _loops(frame: FrameType) -> list[ast.For | ast.While]:
     return [node for node in statements(place_of(frame)) if isinstance(node, LOOPS)]
 
 
-def training_lines(frames: list[FrameType]) -> tuple[FrameType, range] | None:
+def training_lines(frames: list[FrameType], *, has_trainer: bool) -> tuple[FrameType, range] | None:
     """The outermost loop around this step or, failing that, the call of the trainer. Training is over outside it."""
     frames = [frame for frame in frames if not frame.f_code.co_flags & 0x20]  # generators come and go with each batch
     looping = next((frame for frame in reversed(frames) if _loops(frame)), None)
     frame = looping or next(iter(frames), None)
-    if frame is None or not (looping or find_trainer()) or not statements(place_of(frame)):
+    if frame is None or not (looping or has_trainer) or not statements(place_of(frame)):
         return None
     node = _loops(frame)[0] if looping else statements(place_of(frame))[-1]
     last = node.body[-1] if isinstance(node, LOOPS) else node
@@ -249,45 +255,3 @@ def _functions(scope: dict[str, Any]) -> Iterator[tuple[str, FunctionType]]:
 def _code_names(code: CodeType) -> Iterator[str]:
     yield from (*code.co_names, *code.co_freevars)
     yield from (name for inner in code.co_consts if isinstance(inner, CodeType) for name in _code_names(inner))
-
-
-@dataclass(frozen=True)
-class TrainerSchedule:
-    """What a trainer means to do."""
-
-    batches: float  # after which it validates, saves or stops, without asking for another
-    epochs: int | None
-    validates_midway: bool
-    lingers: bool = False  # it counts the batches of an epoch, and so never tells the workers that it is over
-
-
-def find_trainer() -> Any:
-    """Lightning's or transformers', if one is running. From the outside in, as reading a frame's locals keeps them."""
-    for frame in reversed(list(stack())):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package in ("lightning", "pytorch_lightning", "transformers"):
-            owner = frame.f_locals.get("self")
-            if any(base.__name__ == "Trainer" for base in type(owner).__mro__):
-                return owner
-    return None
-
-
-def schedule(trainer: Any, batches: int | None) -> TrainerSchedule:
-    if hasattr(trainer, "fit_loop"):
-        steps = trainer.max_steps * trainer.accumulate_grad_batches if trainer.max_steps > 0 else math.inf
-        every = getattr(trainer, "val_check_batch", None) or math.inf
-        epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None
-        is_midway = trainer.val_check_interval != 1.0 or isinstance(trainer.val_check_interval, int)
-        return TrainerSchedule(min(steps, every, trainer.num_training_batches), epochs, is_midway, lingers=True)
-    options = trainer.args
-    steps = options.max_steps * options.gradient_accumulation_steps if options.max_steps > 0 else math.inf
-    epochs = math.ceil(trainer.state.num_train_epochs) if batches else None
-    return TrainerSchedule(min(steps, batches or math.inf), epochs, options.eval_strategy == "steps")
-
-
-def late_loaders(trainer: Any) -> list[Any]:
-    """transformers makes its evaluation loaders only when it comes to evaluate."""
-    datasets = None if hasattr(trainer, "fit_loop") else trainer.eval_dataset
-    if datasets is None:
-        return []
-    return [trainer.get_eval_dataloader(name) for name in (datasets if isinstance(datasets, dict) else [None])]

@@ -19,9 +19,10 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.data import DataLoader
 
-from . import ahead, child, files, script, shm_files, worker
+from . import ahead, child, files, script, shm_files, trainers, worker
+from .future import Stack
 from .loop import LoopGauge, local_ranks
-from .order import sampler_of
+from .order import length_of, sampler_of
 from .survey import Budget, Surveyor, describe
 
 _STEPS, _MOST_STEPS = 12, 160  # it takes more than the first where gradients accumulate
@@ -45,15 +46,20 @@ class KnownLoader:
     served: int = 0
     is_running: bool = False
 
+    def is_like(self, other: KnownLoader) -> bool:
+        """But for its Dataset."""
+        traits = [(each.made_at, each.loader.num_workers, length_of(each.loader)) for each in (self, other)]
+        return traits[0] == traits[1]
+
 
 @dataclass
 class Session:
     task: dict[str, Any]
     gauge: LoopGauge = field(default_factory=LoopGauge)
     known: list[KnownLoader] = field(default_factory=list)
-    made_in: list[ahead.Stack] = field(default_factory=list)  # where the script was each time that it made one
+    made_in: list[Stack] = field(default_factory=list)  # where the script was each time that it made one
     makers: set[str] = field(default_factory=lambda: {"mmaptool.torch.loader"})  # what it may call to get one
-    trains_in: ahead.Stack = ()
+    trains_in: Stack = ()
     feeders: set[worker.Worker] = field(default_factory=set)
     first_batch: float | None = None
     deadline: float = math.inf
@@ -63,6 +69,7 @@ class Session:
     training_lines: tuple[FrameType, range] | None = None
     raised: BaseException | None = None  # and not yet handled by the script
     protection: files.Protection | None = None
+    trainer: Any = None
     unfed: int = 0
     unread_shm: int = 0  # what its files in /dev/shm would grow by, if the Datasets were read to their ends
     pid: int = 0
@@ -74,13 +81,15 @@ class Session:
     def add(self, loader: Any) -> KnownLoader:
         stack = script.their_stack()
         self.made_in.append(stack)
-        if not (script.is_rebuilding() or script.find_trainer()):
+        if not (trainers.is_rebuilding() or trainers.find_trainer()):
             self.makers |= {script.library_call()} - {"", "__init__"}
-        made = KnownLoader(loader, len(self.known), str(stack[0]) if stack else "", script.is_rebuilding())
-        dataset = script.unwrapped(loader.dataset)
-        for known in self.known if made.is_copy else ():
-            if script.unwrapped(known.loader.dataset) is dataset and not known.is_copy:
-                known.loader, known.is_copy = loader, True
+        made = KnownLoader(loader, len(self.known), str(stack[0]) if stack else "", trainers.is_rebuilding())
+        dataset = trainers.unwrapped(loader.dataset)
+        for known in self.known:
+            is_original = made.is_copy and not known.is_copy
+            is_remade = self.trainer and known.surveyor and not made.is_copy and known.is_like(made)  # to evaluate
+            if trainers.unwrapped(known.loader.dataset) is dataset and (is_original or is_remade):
+                known.loader, known.is_copy = loader, made.is_copy
                 return known
         self.known.append(made)
         child.emit(made=made.made_at)
@@ -95,12 +104,12 @@ class Session:
         child.checkpoint()
         child.emit(began=local_ranks())
         self.gauge.loop.loose_shm = shm_files.loose_size()
-        trainer = script.find_trainer()
+        trainer = self.trainer = trainers.find_trainer()
         is_script = self.task["is_script"]
         self.expects_training = is_script and (bool(trainer or self.gauge.optimizers) or script.has_training_code())
         if trainer:
             self.is_busy = False
-            script.late_loaders(trainer)
+            trainers.prepare(trainer)
             self.is_busy = True
         self._protect()
         # This comes before any atexit handler, whenever that was registered.
@@ -167,12 +176,12 @@ class Session:
 
     def choose(self, known: KnownLoader) -> None:
         """This is the loader that the script trains on."""
-        loop, frames, trainer = self.gauge.loop, script.their_frames(), script.find_trainer()
+        loop, frames, trainer = self.gauge.loop, script.their_frames(), trainers.find_trainer()
         others = [other for other in self.known if other is not known]
-        loop.loader, self.training_lines = known.place, script.training_lines(frames)
+        loop.loader, self.training_lines = known.place, script.training_lines(frames, has_trainer=bool(trainer))
         self.trains_in = script.their_stack()
         if trainer and known.surveyor:
-            schedule = script.schedule(trainer, known.surveyor.survey.batches)
+            schedule = trainers.schedule(trainer, known.surveyor.survey.batches)
             self.most_steps, loop.epochs = min(schedule.batches - 1, _MOST_STEPS), schedule.epochs
             loop.beside, loop.lingers = [other.place for other in others if schedule.validates_midway], schedule.lingers
         else:
@@ -204,7 +213,7 @@ class Session:
     def _spare(self, path: str) -> None:
         if self.is_watching:
             self.gauge.loop.spared.append(path)
-            self.conclude(f"it was stopped as it was about to change {path}")
+            self.conclude(f"it was about to change {path}")
 
     def _on_exit(self) -> None:
         if self.is_watching and self.pid == os.getpid():
@@ -233,6 +242,7 @@ class Session:
             for feeder in self.feeders:
                 feeder.close()
             loop = self.gauge.finish()
+            self._ask_lightning()
             self.survey()
             loop.loose_shm = max(loop.loose_shm, shm_files.loose_size() + self.unread_shm)
             loop.unmeasured += self._doubts(why)
@@ -243,6 +253,16 @@ class Session:
                 stream.flush()
         child.emit(loop=asdict(loop))
         child.await_end()
+
+    def _ask_lightning(self) -> None:
+        """For the loaders that it has yet to. What setting them up takes is added to every step."""
+        if hasattr(self.trainer, "fit_loop"):
+            methods = ahead.lightning_calls_to_come(self.trains_in or script.their_stack(), self.made_in)
+            with self.gauge.adding():
+                self.is_busy = False
+                for method in methods:
+                    trainers.ask_for_loader(self.trainer, method)
+                self.is_busy = True
 
     def _doubts(self, why: str) -> Iterator[str]:
         loop = self.gauge.loop
@@ -271,7 +291,7 @@ class Pass:
         self._known: KnownLoader | None = None
         self._feeder: worker.Worker | None = None
         self._keys: Iterator[bytes | None] = iter(())
-        self._served = self._work_before = 0
+        self._served = self._work_before = self._work_at_serving = 0
         self._served_at = self._longest_step = 0.0
 
     def __iter__(self) -> Pass:
@@ -294,7 +314,7 @@ class Pass:
             session.is_busy = False
             session.follow()
             session.gauge.resume()
-        self._served_at = time.time()
+        self._served_at, self._work_at_serving = time.time(), session.gauge.work
         return batch
 
     def _next(self) -> Any:
@@ -378,7 +398,12 @@ class Pass:
         session, loop = self._session, self._session.gauge.loop
         if self._known and self._served and session.is_watching and session.pid == os.getpid():
             has_trained = session.gauge.work > self._work_before and loop.loader in (None, self._known.place)
-            if session.raised or has_trained or (self._served > 1 and loop.loader == self._known.place):
+            is_peek = self._served == 1 and session.gauge.work == self._work_at_serving  # next(iter(loader))
+            if (
+                session.raised
+                or (has_trained and not is_peek)
+                or (self._served > 1 and loop.loader == self._known.place)
+            ):
                 session.conclude()
             self._close()
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from . import memory, script
+from . import memory, script, trainers
 from .batches import Parcel
 from .holdings import holdings
 from .loop import local_ranks
@@ -27,6 +27,7 @@ _ENOUGH_ALIKE = 16_384  # samples, after which a Dataset that shows nothing, and
 _NEIGHBOURS = 32  # on each side of the largest batch
 _FRAGMENTATION = 1.5  # reading out of order costs the heap up to this much, which is no spike of the Dataset's
 _MOST_SIZES = 20_000
+_ENOUGH_DRAWS = 10  # of each sample, on average, after which hardly any has been missed
 _FORK_PATIENCE = 10.0  # seconds, for a loader without workers, whose Dataset may not survive a fork
 
 
@@ -39,7 +40,7 @@ class Budget:
 def describe(loader: Any, place: int, made_at: str, start_method: str) -> LoaderSurvey:
     """The loader's own options. `start_method` is what multiprocessing defaults to on the target."""
     context = loader.multiprocessing_context
-    dataset = script.unwrapped(loader.dataset)
+    dataset = trainers.unwrapped(loader.dataset)
     return LoaderSurvey(
         place,
         type(dataset).__name__,
@@ -249,6 +250,12 @@ class Surveyor:
         survey.coverage = shards / max(survey.workers, 1)
         survey.length = survey.length or survey.batches * survey.batch_size
 
+    def _share_of_epoch(self, order: Order) -> float:
+        """A sampler that draws with replacement may make an epoch of many times the Dataset."""
+        survey = self.survey
+        of_enough = survey.samples_read / (_ENOUGH_DRAWS * (survey.length or math.inf))
+        return max(len(self._sizes) / (order.batches or 1), min(of_enough, 0.99))
+
     def _summarise(self, order: Order | None) -> None:
         survey, sizes = self.survey, self._sizes
         if not sizes:
@@ -257,7 +264,7 @@ class Surveyor:
             share = order.share_of_dataset(len(sizes)) * local_ranks()
             # A pass leaves out the last few samples with drop_last.
             is_whole = share + 2 * survey.batch_size / (survey.length or 1) >= 1
-            survey.coverage = min(len(sizes) / order.batches, 1 if is_whole else share) if order.batches else None
+            survey.coverage = min(self._share_of_epoch(order), 1 if is_whole else share) if order.batches else None
         elif survey.coverage is None and survey.length:
             survey.batches = -(-survey.length // survey.batch_size)
             survey.coverage = min(survey.samples_read / survey.length, 0.99)
