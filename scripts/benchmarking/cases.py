@@ -28,6 +28,10 @@ def print_row(*cells):
     print("|", " | ".join(cells), "|", flush=True)
 
 
+def peaks_of(result):
+    return f"{result.memory / 2**20:.0f} ({min(result.peaks) / 2**20:.0f}–{max(result.peaks) / 2**20:.0f})"
+
+
 class Cases:
     """Each public method prints rows of one Markdown table."""
 
@@ -199,9 +203,10 @@ class Cases:
         print("\n| Work | Seconds | At 10 × | Ratio | MiB | At 10 × | Ratio |\n|---|--:|--:|--:|--:|--:|--:|")
         for title, make, size, options in cases:
             commands = {scale: self._convert(make(self._folder, round(size * scale)), *options) for scale in (1, 10)}
-            small, large = compare(commands, self._scratch, min(self._rounds, 3)).values()
+            rounds = min(self._rounds, 3)
+            small, large = compare(commands, self._scratch, rounds, memory_rounds=rounds).values()
             times = f"{small.seconds:.2f} | {large.seconds:.2f} | {large.seconds / small.seconds:.1f}"
-            memory = f"{small.memory / 2**20:.0f} | {large.memory / 2**20:.0f} | {large.memory / small.memory:.2f}"
+            memory = f"{peaks_of(small)} | {peaks_of(large)} | {large.memory / small.memory:.2f}"
             print_row(title, times, memory)
 
 

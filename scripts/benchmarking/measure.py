@@ -19,9 +19,13 @@ SAMPLE_SECONDS = 0.005
 
 @dataclass
 class Result:
-    memory: int
+    peaks: list[int]
     times: list[float] = field(default_factory=list)
     cpu_times: list[float] = field(default_factory=list)
+
+    @property
+    def memory(self):
+        return statistics.median(self.peaks)
 
     @property
     def seconds(self):
@@ -69,12 +73,15 @@ def run(command, scratch, *, sample_memory):
     return seconds, children_cpu_seconds() - cpu_start, peak
 
 
-def compare(commands, scratch, rounds, check=None, reset=None):
-    """The first round warms the cache, samples memory and checks outputs; it is not timed, as sampling takes CPU."""
+def compare(commands, scratch, rounds, check=None, reset=None, memory_rounds=1):
+    """The first rounds warm the cache, sample memory and check outputs. They are not timed, as sampling takes CPU."""
     results, reset = {}, reset or (lambda: None)  # which clears an output that is not in `scratch`
     for name, command in commands.items():
-        reset()
-        results[name] = Result(run(command, scratch, sample_memory=True)[2])
+        peaks = []
+        for _ in range(memory_rounds):
+            reset()
+            peaks.append(run(command, scratch, sample_memory=True)[2])
+        results[name] = Result(peaks)
         if check:
             check(name)
     for _ in range(rounds):
