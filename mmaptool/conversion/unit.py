@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -29,6 +29,8 @@ from mmaptool.units import MiB
 # A shard that is larger or slower than this is synced on the way, which bounds both lost work and dirty pages.
 _CHECKPOINT_BYTES = 512 * MiB
 _CHECKPOINT_SECONDS = 20
+# A disk empties its own cache only at a sync. If that is left to the end of a shard, every core waits for it.
+_SYNC_AHEAD_BYTES = 24 * MiB
 _log = logging.getLogger(__name__)
 
 
@@ -104,7 +106,8 @@ def run_unit(stage: Stage, unit: Unit, pool: TaskPool) -> Receipt:
         if journal.receipt.cursor or journal.receipt.done:
             _log.debug("unit %s carries on from %s", unit.name, journal.receipt.cursor or "its end")
         if not journal.receipt.done:
-            _UnitWriter(stage, unit, journal).write_all(pool)
+            with ThreadPoolExecutor(1, "sync") as background:
+                _UnitWriter(stage, unit, journal, background).write_all(pool)
         return journal.receipt
 
 
@@ -114,8 +117,10 @@ def read_batch(source: Source, layout: ShardLayout, task: Task) -> Batch:
 
 
 class _UnitWriter:
-    def __init__(self, stage: Stage, unit: Unit, journal: Journal) -> None:
+    def __init__(self, stage: Stage, unit: Unit, journal: Journal, background: ThreadPoolExecutor) -> None:
         self.stage, self.unit, self.journal = stage, unit, journal
+        self._background = background
+        self._syncing: Future[None] | None = None
         self.start = journal.receipt.cursor or Cursor(0, 0, unit.skip)
         self.to_drop = self.start.row
         self.skips = Skips()
@@ -140,7 +145,7 @@ class _UnitWriter:
             raise
         if self.writer.row_is_open or self.unit.rows not in (None, self.rows):
             raise InputError(f"{self.unit.parts[-1].paths[-1]} ended early", "did it change while it was being read?")
-        self.journal.record(None, self.skips, self.writer.finish())
+        self._record(None, self.writer.finish())
 
     def _tasks(self, pool: TaskPool) -> Generator[tuple[Cursor, Task], None, None]:
         """From where the unit stands. Tasks known to hold only rows that are dropped are not run."""
@@ -186,16 +191,26 @@ class _UnitWriter:
     def _open_shard(self, resume: ShardProgress | None) -> ShardWriter:
         stem = self.journal.folder.local / f"{len(self.journal.receipt.shards):06d}"
         writer = self.stage.make_writer(self.stage.layout, stem, resume)
-        self._synced = writer.nbytes, time.monotonic()
+        self._synced_ahead = writer.nbytes
+        self._synced = self._synced_ahead, time.monotonic()
         return writer
 
     def _checkpoint_if_due(self, cursor: Cursor) -> None:
-        size, moment = self._synced
-        if self.writer.nbytes - size >= _CHECKPOINT_BYTES or time.monotonic() - moment >= _CHECKPOINT_SECONDS:
+        (size, moment), written = self._synced, self.writer.nbytes
+        if written - size >= _CHECKPOINT_BYTES or time.monotonic() - moment >= _CHECKPOINT_SECONDS:
             if progress := self.writer.sync():
                 self._record(cursor, progress)
-            self._synced = self.writer.nbytes, time.monotonic()
+            self._synced = written, time.monotonic()
+        elif written - self._synced_ahead >= _SYNC_AHEAD_BYTES and (not self._syncing or self._syncing.done()):
+            self._await_sync()
+            self._syncing, self._synced_ahead = self._background.submit(self.writer.sync_ahead), written
 
-    def _record(self, cursor: Cursor, shard: Shard | ShardProgress) -> None:
+    def _await_sync(self) -> None:
+        """A failed write is reported to one sync only, which may be this one."""
+        if self._syncing:
+            self._syncing.result()
+
+    def _record(self, cursor: Cursor | None, shard: Shard | ShardProgress) -> None:
+        self._await_sync()
         self.journal.record(cursor, self.skips, shard)
         self.skips = Skips()

@@ -117,7 +117,7 @@ class _GrowingFile:
             raise spoilt_work(str(path))
         else:
             os.truncate(path, size)
-        self.size = self._sent = size
+        self.size = self.synced = self._sent = size
 
     def append(self, array: NDArray[Any]) -> None:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
@@ -133,6 +133,7 @@ class _GrowingFile:
                 self._sent = whole_pages
 
     def sync(self) -> None:
+        self.synced = self.size
         with self.path.open("r+b") as file:
             fs.sync(file)
 
@@ -198,6 +199,12 @@ class ShardWriter:
             values.append(column.values if isinstance(column, Ragged) else column)
         self.rows += rows
         self.row_is_open = unfinished
+
+    def sync_ahead(self) -> None:
+        """Sync the files that have grown much. It vouches for nothing, so another thread may append meanwhile."""
+        for file in self._files.values() if self.layout.durable else ():
+            if file.size - file.synced >= _WRITEBACK_BYTES:
+                file.sync()
 
     def sync(self) -> ShardProgress | None:
         """Make what was appended durable. None if this writer cannot resume midway."""

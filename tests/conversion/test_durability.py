@@ -1,8 +1,10 @@
 """A power cut may keep anything that can be seen, and lose anything that was not synced. Neither may mislead."""
 
+import errno
 import itertools
 import json
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -100,3 +102,23 @@ def test_a_slow_shard_is_made_durable_on_the_way(tmp_path, power_cut, monkeypatc
     mmaptool.convert(saved(tmp_path / "in.npy", np.ones((5, 2**20), "u1")), power_cut.folder / "out", jobs=1)
     power_cut.check_finished()
     assert "open_shard" in power_cut.vouched
+
+
+@pytest.mark.parametrize("mebibytes", [30, 60])
+def test_a_write_that_fails_during_an_early_sync_fails_the_conversion(tmp_path, monkeypatch, mebibytes):
+    """The kernel tells one sync of the failure, and later ones succeed."""
+    rows = np.ones((mebibytes, 2**20), "u1")
+    source, failed = saved(tmp_path / "in.npy", rows), []
+
+    def fail_once(descriptor):
+        if os.fstat(descriptor).st_size > 2**20 and not failed:
+            failed.append(descriptor)
+            assert threading.current_thread().name.startswith("sync"), "the shard was not synced ahead"
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    with pytest.raises(OSError, match="Input/output error"):
+        mmaptool.convert(source, tmp_path / "out")
+    assert not (tmp_path / "out/manifest.json").exists()
+    mmaptool.convert(source, tmp_path / "out")
+    np.testing.assert_array_equal(mmaptool.open(tmp_path / "out")["data"][:], rows)
