@@ -33,7 +33,8 @@ class Switchboard:
         chance = self.random.random()
         if "deny" in faults and re.match(faults["deny"], f"{method} {path}"):
             return self.refuse(environ, start_response, "403 Forbidden", "AccessDenied")
-        if chance < faults.get("errors", 0):
+        is_chosen = faults.get("fail_once") == f"{method} {path}" and faults.pop("fail_once")
+        if is_chosen or chance < faults.get("errors", 0):
             return self.refuse(environ, start_response, "500 Internal Server Error", "InternalError")
         reply = []
         with self.turn:

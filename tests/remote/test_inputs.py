@@ -185,6 +185,14 @@ def test_a_web_server_is_read_through_errors_and_cuts(site, ranges):
     assert "can only be read" in invoke("convert", "a.csv", "-o", f"{site.url}/out", code=2).stderr
 
 
+def test_an_object_shorter_than_the_text_of_an_error_is_asked_for_again(s3):
+    url = s3.put("a.csv", b"n\n7\n")
+    s3.requests(fail_once=f"GET /{s3.name}/a.csv")
+    mmaptool.convert(url, "out", field="n")
+    assert any(each[0] == "FAULT" for each in s3.requests())
+    assert mmaptool.open("out")["n"][:].tolist() == [7]
+
+
 def test_a_signature_or_password_is_used_and_never_shown_or_stored(site, caplog):
     caplog.set_level(logging.DEBUG)
     site.secret, site.files = SECRET, {"1": b"n\n1\n", "2": b"n\n2\n", "a.jsonl": b'{"n": 1}\n{bad\n{"n": 2}\n'}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import datetime
 import os
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ from mmaptool.units import GiB, MiB
 
 PART_BYTES = 10 * MiB  # of pyarrow's uploads to S3. A write of this size is sent without being copied
 _LARGEST_COPY = 5 * GiB  # that S3 makes in one request, which is the only way that pyarrow asks
-_ATTEMPTS = 9  # with waits that double from 50 ms: about 13 s in all
+_ATTEMPTS, _FIRST_WAIT = 9, 0.05  # the waits double: about 13 s in all
 _GCS_PATIENCE = datetime.timedelta(seconds=30)  # its default is 15 minutes, for a wrong address too
 _GCS_OPEN_FILES = 32
 _CONNECT_SECONDS, _STALL_SECONDS = 10, 30  # the defaults, 1 and 3, suit only a machine in the bucket's own region
@@ -124,13 +125,13 @@ class S3Bucket(Bucket):
     def _connect(self) -> Any:
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-        attempts = int(os.environ.get("AWS_MAX_ATTEMPTS") or _ATTEMPTS)
+        self._attempts = int(os.environ.get("AWS_MAX_ATTEMPTS") or _ATTEMPTS)
         # A small object then takes one request, and not three.
         newer = {"allow_delayed_open": True} if int(pa.__version__.split(".")[0]) >= 21 else {}
         return pa.fs.S3FileSystem(
             endpoint_override=endpoint,
             region=region if endpoint else pa.fs.resolve_s3_region(_key(self._root)),
-            retry_strategy=pa.fs.AwsDefaultS3RetryStrategy(max_attempts=attempts),
+            retry_strategy=pa.fs.AwsDefaultS3RetryStrategy(max_attempts=self._attempts),
             connect_timeout=_CONNECT_SECONDS,
             request_timeout=_STALL_SECONDS,
             **newer,
@@ -141,6 +142,17 @@ class S3Bucket(Bucket):
         file = self._files.open_input_file(_key(url))
         etag = file.metadata().get("ETag")
         return RemoteObject(file.size(), etag and etag.decode(), partial(self._read, url, lambda: file))
+
+    def _read(self, url: str, open_file: Callable[[], Any], start: int, stop: int) -> bytes:
+        """pyarrow puts an error's text in the buffer meant for the data. If it does not fit, it makes no retry."""
+        for attempt in range(self._attempts - 1):
+            try:
+                return super()._read(url, open_file, start, stop)
+            except RemoteError as error:
+                if "Failed to flush response stream" not in error.cause:  # it has no class or code of its own
+                    raise
+            time.sleep(_FIRST_WAIT * 2 ** min(attempt, _ATTEMPTS))
+        return super()._read(url, open_file, start, stop)
 
     def promote(self, source: RemoteObject, source_url: str, url: str, *, keep: bool) -> None:
         if source.size <= _LARGEST_COPY:
