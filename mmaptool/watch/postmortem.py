@@ -148,6 +148,8 @@ class Postmortem:
         clues = self.evidence.shm
         if needed := clues.need(self.evidence.most_processes):
             message = f"{clues.describe_refusal()} With a full queue, the job needs about {format_size(needed)}."
+            if self.evidence.most_processes <= clues.makers:
+                message += " It ended before its workers were counted, so it may need more; `mmaptool check` can tell."
             yield self._finding(Code.SHM_FULL, Verdict.TIGHT if self.status == 0 else Verdict.FAILS, message, needed)
 
     def _bus_error(self) -> Iterator[Finding]:

@@ -48,12 +48,16 @@ class ShmClues:
         if (level.is_near or self.refused) and self.others is None and folder == linux.SHM:
             self.others = self._name_others(level, tree.pids(), has_ended)
 
+    @property
+    def makers(self) -> int:
+        return len({maker for maker, _ in self.refused.values()})
+
     def need(self, processes: int) -> int | None:
         """Of a loader whose batches are the largest segment refused, if all processes but one are its workers."""
         if not self.refused:
             return None
-        makers, sizes = zip(*self.refused.values(), strict=True)
-        return max(BatchQueue((max(sizes),), max(processes - 1, len(set(makers)))).shm, sum(sizes))
+        sizes = [size for _, size in self.refused.values()]
+        return max(BatchQueue((max(sizes),), max(processes - 1, self.makers)).shm, sum(sizes))
 
     def describe_refusal(self) -> str:
         largest = format_size(max(size for _, size in self.refused.values()))

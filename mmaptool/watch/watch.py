@@ -143,9 +143,12 @@ class _Watcher:
         if level := self.gauge.shm_level():
             clues = self.evidence.shm
             clues.look(self.gauge.shm_folder, level, self.tree, has_ended=has_ended)
+            fullest = self.evidence.fullest.get(Code.SHM_FULL)
+            # A loader may die within moments of its first batches, and between two samples.
+            if not has_ended and (clues.refused or (fullest and level.used > fullest.used)):
+                self.evidence.most_processes = max(self.evidence.most_processes, len(self.tree.pids()))
             self._note(level)
             if clues.refused and not has_ended:
-                self.evidence.most_processes = max(self.evidence.most_processes, len(self.tree.pids()))
                 self._warn_once("refused", f"{Code.SHM_FULL}: {clues.describe_refusal()} {level}.")
 
     def _save(self) -> None:

@@ -197,21 +197,30 @@ LOADER = """
 import torch
 data = torch.utils.data.TensorDataset(torch.ones(1, 2**18).expand(999, -1))
 copied = lambda samples: torch.stack([sample for sample, in samples])
-for batch in torch.utils.data.DataLoader(data, batch_size=24, num_workers=2, collate_fn={}):
+for batch in torch.utils.data.DataLoader(data, batch_size=24, num_workers=2, {}):
     time.sleep(1)
 """
 
 
 @linux_only
 def test_a_loader_that_dies_of_shm_is_given_the_size_that_it_needs(watch):
-    found = watch(LOADER.format(None), 1, private_tmpfs("64m"))[0]["findings"][0]
+    found = watch(LOADER.format("worker_init_fn=lambda _: be_seen()"), 1, private_tmpfs("64m"))[0]["findings"][0]
     assert (found["code"], found["verdict"]) == ("shm-full", "fails")
     assert found["needed"] == pytest.approx((2 * 2 + 2) * 24 * MiB, rel=0.01) and "192" in found["fixes"][0]["text"]
+    assert "may need more" not in found["message"]
+
+
+@linux_only
+def test_a_need_is_qualified_if_the_job_died_before_its_workers_were_counted(watch):
+    program = "time.sleep(0.1); open(f'/dev/shm/torch_{os.getpid()}_1_0', 'w').truncate(2**25); sys.exit(1)"
+    found = watch(program, 1, private_tmpfs("16m"))[0]["findings"][0]
+    assert found["code"] == "shm-full" and "may need more" in found["message"]
 
 
 @linux_only
 def test_a_loader_that_hangs_for_want_of_shm_is_warned_of_at_once(tmp_path):
-    command = [*private_tmpfs("16m"), *MMAPTOOL, "watch", "--", sys.executable, "-c", PRELUDE + LOADER.format("copied")]
+    program = PRELUDE + LOADER.format("collate_fn=copied")
+    command = [*private_tmpfs("16m"), *MMAPTOOL, "watch", "--", sys.executable, "-c", program]
 
     def hear_interrupts():  # a shell's background job inherits an ignored SIGINT
         signal.signal(signal.SIGINT, signal.SIG_DFL)
