@@ -279,3 +279,19 @@ def test_trainers_and_launchers(tmp_path, script, launcher, ranks, loaders):
         assert answer["peak"]["shm"] == pytest.approx(ranks * 9 * MiB, abs=MiB / 2)
     assert not (tmp_path / "done").exists()
     assert not list(tmp_path.glob("**/*checkpoint*"))
+
+
+def test_loading_its_hooks_brings_no_garbage_collection_forward(tmp_path):
+    """A full one that came in the workers, and not after them, would make each copy tens of MiB."""
+    (tmp_path / "train.py").write_text("""
+import gc, sys
+def note(*_):
+    if "mmaptool_inside.session" in sys.modules and "install" not in vars(sys.modules["mmaptool_inside.session"]):
+        print("collected during the import", file=sys.stderr)
+gc.callbacks.append(note)
+import torch
+assert gc.isenabled() and "mmaptool_inside.session" in sys.modules
+for batch in torch.utils.data.DataLoader(range(20)):
+    pass
+""")
+    assert "collected during" not in cli("check", "--", sys.executable, "train.py", cwd=tmp_path).stderr

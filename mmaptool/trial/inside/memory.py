@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import os
 import platform
 import re
@@ -11,7 +12,8 @@ import signal
 import sys
 import time
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 DETAILED = sys.platform == "linux"
@@ -83,6 +85,18 @@ def trim() -> None:
     """Give freed memory back to the kernel."""
     if release := getattr(_libc(), "malloc_trim", None):
         release(0)
+
+
+@contextmanager
+def collections_paused() -> Iterator[None]:
+    """While we make many objects. They could bring on a full collection, which writes to pages that workers share."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _MallocCounts(ctypes.Structure):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import gc
 import itertools
 import linecache
 import math
@@ -16,6 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+from . import memory
 
 _TRAINS = re.compile(r"^[^#\n]*(\.backward\(|[tT]rainer\S*\.(fit|train)\()", re.MULTILINE)
 LOOPS = (ast.For, ast.While)
@@ -83,15 +84,12 @@ def tree(path: str) -> ast.AST:
 
 @contextmanager
 def reading() -> Iterator[None]:
-    """Syntax trees are many objects. They could set off a full collection, which writes to pages that workers share."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        tree.cache_clear()
-        if was_enabled:
-            gc.enable()
+    """Syntax trees are many objects, which the script's collections must not meet."""
+    with memory.collections_paused():
+        try:
+            yield
+        finally:
+            tree.cache_clear()
 
 
 def guards_main() -> bool:

@@ -7,7 +7,7 @@ import importlib.util
 import sys
 from typing import Any
 
-from . import child, shm_files
+from . import child, memory, shm_files
 
 # Written to a folder that is first on PYTHONPATH.
 SITECUSTOMIZE = """\
@@ -53,7 +53,8 @@ class _TorchFinder:
 
             def execute_and_install(module: Any) -> None:
                 execute(module)
-                importlib.import_module(f"{__package__}.session").install(child.task())
+                with memory.collections_paused():
+                    importlib.import_module(f"{__package__}.session").install(child.task())
 
             spec.loader.exec_module = execute_and_install
         return spec
