@@ -59,6 +59,7 @@ def cluster(tmp_path_factory):
         yield started
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_files_though_a_worker_is_killed(tmp_path, cluster, monkeypatch):
     shrink(monkeypatch, "unit to one shard", "shard")
     monkeypatch.chdir(tmp_path)

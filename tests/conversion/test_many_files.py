@@ -130,7 +130,8 @@ def peak_of(call):
 
 
 @pytest.mark.filterwarnings("ignore:passing over")
-@pytest.mark.parametrize("fill", [arrays, pytest.param(paired, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fill", [arrays, paired])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_files(tmp_path, as_if_many, fill):
     def peaks(count):
         folder, out = tmp_path / f"in{count}", tmp_path / f"out{count}"

@@ -135,6 +135,7 @@ def test_shared_tensor_shapes_and_refusal():
 
 
 @linux_only
+@pytest.mark.slow
 def test_ranks_come_from_torch_distributed(folder, tmp_path):
     script = """
     import torch, mmaptool.torch
@@ -155,6 +156,7 @@ def test_ranks_come_from_torch_distributed(folder, tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_under_a_small_dev_shm(tmp_path):
     script = """
     import json, re, torch

@@ -281,6 +281,7 @@ def test_trainers_and_launchers(tmp_path, script, launcher, ranks, loaders):
     assert not list(tmp_path.glob("**/*checkpoint*"))
 
 
+@pytest.mark.slow
 def test_loading_its_hooks_brings_no_garbage_collection_forward(tmp_path):
     """A full one that came in the workers, and not after them, would make each copy tens of MiB."""
     (tmp_path / "train.py").write_text("""

@@ -31,6 +31,7 @@ def test_held_memmap_is_named_and_not_copied(tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_files_that_stay_open(tmp_path):
     for number in range(400):
         np.save(tmp_path / f"{number:03}.npy", np.ones((1, 4)))
@@ -41,6 +42,7 @@ def test_files_that_stay_open(tmp_path):
     assert dry_run("FewFiles", cwd=tmp_path, prefix=FEW_DESCRIPTORS)["findings"] == []
 
 
+@pytest.mark.slow
 def test_expanded_batch_cannot_be_pinned():
     findings = dry_run("unpinnable", "--pin-memory", code=1)["findings"]
     assert {finding["code"]: finding["message"].split()[0] for finding in findings} == {
@@ -75,6 +77,7 @@ def test_objects_in_a_data_frame_are_copied_too():
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_small_leak_is_found():
     [finding] = dry_run("leaking", "--batch-size", 64)["findings"]
     assert finding["verdict"] == "tight"
@@ -82,6 +85,7 @@ def test_a_small_leak_is_found():
 
 
 @linux_only
+@pytest.mark.slow
 def test_each_persistent_worker_ends_up_with_the_whole_cache_and_the_report_has_one_figure():
     report = dry_run("persistent", "--memory", "400m", "--start-method", "fork", code=1)
     [finding] = report["findings"]
@@ -109,6 +113,7 @@ def test_sizes_that_vary_and_were_not_all_read_are_tight_when_room_is_near():
     assert re.match(r"Varied was read in part \([\d.]+% of the samples\)", report["findings"][0]["message"])
 
 
+@pytest.mark.slow
 def test_an_option_given_at_its_default_overrides_their_loaders(tmp_path):
     source = "import torch\nmake = lambda: torch.utils.data.DataLoader(range(64), 8, num_workers=1, prefetch_factor=3)"
     (tmp_path / "mine.py").write_text(source)

@@ -203,6 +203,7 @@ for batch in torch.utils.data.DataLoader(data, batch_size=24, num_workers=2, {})
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_loader_that_dies_of_shm_is_given_the_size_that_it_needs(watch):
     found = watch(LOADER.format("worker_init_fn=lambda _: be_seen()"), 1, private_tmpfs("64m"))[0]["findings"][0]
     assert (found["code"], found["verdict"]) == ("shm-full", "fails")
