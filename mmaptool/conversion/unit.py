@@ -138,7 +138,7 @@ class _UnitWriter:
                     pool.advance(size)
                     if self.rows == self.unit.rows:
                         break
-                    self._checkpoint_if_due(reached := Cursor(cursor.part, cursor.task + 1, self.to_drop))
+                    self._sync_if_due(reached := Cursor(cursor.part, cursor.task + 1, self.to_drop))
         except (WrongGuess, NeedsMemory, CancelledError):  # another attempt may follow, and carry on from here
             if reached and (progress := self.writer.sync()):
                 self._record(reached, progress)
@@ -195,7 +195,7 @@ class _UnitWriter:
         self._synced = self._synced_ahead, time.monotonic()
         return writer
 
-    def _checkpoint_if_due(self, cursor: Cursor) -> None:
+    def _sync_if_due(self, cursor: Cursor) -> None:
         (size, moment), written = self._synced, self.writer.nbytes
         if written - size >= _CHECKPOINT_BYTES or time.monotonic() - moment >= _CHECKPOINT_SECONDS:
             if progress := self.writer.sync():
