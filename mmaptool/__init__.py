@@ -11,13 +11,13 @@ __all__ = ["Dataset", "Field", "MmaptoolError", "convert", "host", "mix", "open"
 if TYPE_CHECKING:
     from mmaptool.conversion.api import convert, write
     from mmaptool.errors import MmaptoolError
-    from mmaptool.fit.api import plan
+    from mmaptool.fit.plan.api import plan
+    from mmaptool.machine.shm.arrays import shared_array
+    from mmaptool.machine.system.probe import host
     from mmaptool.reading.dataset import Dataset
     from mmaptool.reading.field import Field
     from mmaptool.reading.mixing import mix
     from mmaptool.reading.opening import open
-    from mmaptool.shm.arrays import shared_array
-    from mmaptool.system.probe import host
 
 # Names load on first use, so that a DataLoader worker pays only for the reader.
 _HOMES = {
@@ -25,11 +25,11 @@ _HOMES = {
     "Field": "reading.field",
     "MmaptoolError": "errors",
     "convert": "conversion.api",
-    "host": "system.probe",
+    "host": "machine.system.probe",
     "mix": "reading.mixing",
     "open": "reading.opening",
-    "plan": "fit.api",
-    "shared_array": "shm.arrays",
+    "plan": "fit.plan.api",
+    "shared_array": "machine.shm.arrays",
     "write": "conversion.api",
 }
 

@@ -57,10 +57,10 @@ def prepare(folder: Path) -> None:
 def exercise(target: str, data: bytes, folder: Path) -> list[Exception]:
     """The refusals of inspect, verify and open. Statistics read every row, as convert would."""
     import mmaptool
-    from mmaptool.checks.inspection import inspect
-    from mmaptool.checks.verification import verify
     from mmaptool.conversion.workers import no_progress
     from mmaptool.inputs.options import ReadOptions
+    from mmaptool.inspection.inspection import inspect
+    from mmaptool.inspection.verification import verify
 
     path, options = folder / FILE_NAMES[target], ReadOptions()
     path.write_bytes(data)

@@ -174,7 +174,7 @@ def _describe(error: BaseException, command: list[str]) -> tuple[str, str | None
     if isinstance(error, MmaptoolError):
         return error.cause, error.hint
     if hasattr(error, "format_message"):  # the parser's errors, whose class typer keeps private
-        from mmaptool.store.urls import scrub
+        from mmaptool.files.urls import scrub
 
         return scrub(error.format_message()), " ".join(["see mmaptool", *command, "--help"])
     if isinstance(error, OSError) and error.strerror and isinstance(error.filename, str | os.PathLike):

@@ -8,7 +8,7 @@ from mmaptool.cli import options
 from mmaptool.cli import workload_options as workload
 
 if TYPE_CHECKING:
-    from mmaptool.trial.findings import ScriptReport
+    from mmaptool.fit.rehearsal.findings import ScriptReport
 
 SETTINGS = {"context_settings": {"allow_interspersed_args": False}}
 
@@ -44,10 +44,10 @@ def command(
     """
     from mmaptool.cli.verdict import answer
     from mmaptool.errors import UsageError
-    from mmaptool.fit.workload import check_count
-    from mmaptool.limits.machine import machine
-    from mmaptool.system.facts import Host
-    from mmaptool.trial.check import check
+    from mmaptool.fit.plan.workload import check_count
+    from mmaptool.fit.rehearsal.check import check
+    from mmaptool.machine.limits.machine import machine
+    from mmaptool.machine.system.facts import Host
 
     for name, count in (("ranks", ranks), ("epochs", epochs)):
         check_count(name, 1 if count is None else count, 1)
@@ -69,7 +69,7 @@ def command(
 def summary(report: "ScriptReport") -> list[str]:
     """What each loader is, how much of it was read, and how far it could go."""
     from mmaptool.cli.verdict import describe_capacity
-    from mmaptool.trial.findings import describe_coverage
+    from mmaptool.fit.rehearsal.findings import describe_coverage
     from mmaptool.units import format_count, format_size
 
     lines = [f"in each of {report.ranks} ranks:"] * (report.ranks > 1)

@@ -56,10 +56,10 @@ def command(
     """
     from mmaptool.cli.check import summary
     from mmaptool.cli.verdict import answer
-    from mmaptool.fit.api import plan
-    from mmaptool.fit.workload import Loader, check_count
-    from mmaptool.limits.machine import choose_start_method, machine
-    from mmaptool.trial.dry_run import dry_run
+    from mmaptool.fit.dry_run.api import dry_run
+    from mmaptool.fit.plan.api import plan
+    from mmaptool.fit.plan.workload import Loader, check_count
+    from mmaptool.machine.limits.machine import choose_start_method, machine
     from mmaptool.units import parse_size
 
     here = judged = machine()
@@ -83,7 +83,7 @@ def command(
             source = _source(paths, raw_dtype, raw_shape, raw_offset)
             report = dry_run(planned, judged, here, source=source, timeout=timeout, on_step=on_step)
         answer(report, json=json, strict=strict)
-    from mmaptool.trial.check import dry_run_dataset
+    from mmaptool.fit.rehearsal.check import dry_run_dataset
 
     if paths or layout != "mmap" or any(value is not None for value in data.values()):
         raise UsageError("--dataset brings its own data and layout", "keep only the loader's options beside it")
@@ -96,7 +96,7 @@ def command(
 
 
 def _source(paths: list[str] | None, dtype: str | None, shape: str | None, offset: str | None) -> dict[str, Any] | None:
-    from mmaptool.fit.api import read_options
+    from mmaptool.fit.plan.api import read_options
 
     raw = read_options(dtype, shape, offset)
     if not paths:

@@ -15,8 +15,8 @@ from mmaptool.findings import Code
 from mmaptool.units import format_size
 
 if TYPE_CHECKING:
-    from mmaptool.logs.explain import Cause, Explanation, Quote
-    from mmaptool.system.facts import Host
+    from mmaptool.diagnosis.logs.explain import Cause, Explanation, Quote
+    from mmaptool.machine.system.facts import Host
 
 _HERE = "this machine, which may not be the log's"
 _QUOTES = 3
@@ -44,8 +44,8 @@ def command(
 
     Example: mmaptool explain slurm-123456.out
     """
-    from mmaptool.limits.machine import machine
-    from mmaptool.logs.explain import explain
+    from mmaptool.diagnosis.logs.explain import explain
+    from mmaptool.machine.limits.machine import machine
 
     if code is not None and log is not None:
         raise UsageError("--code describes a code, and reads no log", "give either a log or --code")
@@ -73,8 +73,8 @@ def _open(log: str | None) -> io.BufferedReader:
 
 
 def _describe(name: str, host: "Host | None", json: bool) -> None:
-    from mmaptool.limits.codes import CODES
-    from mmaptool.limits.fixes import fixes_for
+    from mmaptool.machine.limits.codes import CODES
+    from mmaptool.machine.limits.fixes import fixes_for
 
     try:
         code = Code(name.lower().replace("_", "-"))
@@ -107,7 +107,7 @@ def _print_explanation(explanation: "Explanation", host_name: str) -> None:
 
 
 def _print_finding(finding: "Cause", host_name: str, quoted: "list[Quote]") -> None:
-    from mmaptool.limits.codes import CODES
+    from mmaptool.machine.limits.codes import CODES
 
     about, is_aside = CODES[finding.code], finding.certainty == "possible"
     doubt = {"stated": "", "likely": " (likely, not certain)", "possible": " (also possible)"}[finding.certainty]

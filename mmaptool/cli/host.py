@@ -12,7 +12,7 @@ from mmaptool.units import format_count, format_size
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from mmaptool.system.facts import Host, Rlimit
+    from mmaptool.machine.system.facts import Host, Rlimit
 
 PLATFORMS = {"linux": "Linux", "windows": "Windows", "macos": "macOS"}
 ENVIRONMENTS = {"docker": " in Docker", "kubernetes": " in Kubernetes", "slurm": " in a Slurm job", "wsl2": " in WSL2"}
@@ -38,7 +38,7 @@ def command(as_json: Json = False) -> None:
 
     Example: mmaptool host --json > node.json
     """
-    from mmaptool.system.probe import host
+    from mmaptool.machine.system.probe import host
 
     if as_json:
         print_json(host().to_dict())

@@ -20,8 +20,8 @@ from mmaptool.errors import DamagedError, InputError, UnrecognisedError
 from mmaptool.units import format_count, format_size
 
 if TYPE_CHECKING:
-    from mmaptool.checks.inspection import Inspection
     from mmaptool.inputs.describe import Summary
+    from mmaptool.inspection.inspection import Inspection
     from mmaptool.store.schema import FieldSpec
 
 _FIELDS_SHOWN = 100
@@ -44,7 +44,7 @@ def command(
 
     Example: mmaptool inspect data.npy --head 3 --stats
     """
-    from mmaptool.checks.inspection import inspect
+    from mmaptool.inspection.inspection import inspect
 
     try:
         result = inspect(paths, read_options(from_format, raw_dtype, raw_shape, raw_offset), head=head, stats=stats)

@@ -40,7 +40,7 @@ def command(
     Example: mmaptool plan --shape 1e6,3,224,224 --dtype uint8 --workers 8 --batch-size 256
     """
     from mmaptool.cli.verdict import answer
-    from mmaptool.fit.api import plan
+    from mmaptool.fit.plan.api import plan
 
     report = plan(
         paths or (),

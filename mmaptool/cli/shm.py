@@ -12,7 +12,7 @@ from mmaptool.cli.render import console, plain, print_json, print_table
 from mmaptool.units import format_count, format_duration, format_size
 
 if TYPE_CHECKING:
-    from mmaptool.shm.leftovers import Inventory, JudgedSegment
+    from mmaptool.machine.shm.leftovers import Inventory, JudgedSegment
 
 MOST_ROWS = 25
 
@@ -30,7 +30,7 @@ def command(
 
     Example: mmaptool shm --clean
     """
-    from mmaptool.shm.leftovers import take_inventory
+    from mmaptool.machine.shm.leftovers import take_inventory
 
     inventory = take_inventory(clean=clean)
     if as_json:

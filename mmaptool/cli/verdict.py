@@ -10,10 +10,10 @@ import typer
 
 from mmaptool.cli.render import VERDICT_STYLES, bar, console, plain, print_fixes, print_json, print_table
 from mmaptool.findings import Code, Finding, Fix, Verdict
-from mmaptool.fit.verdict import Report
-from mmaptool.fit.workload import Workload
-from mmaptool.limits.capacity import Capacity
-from mmaptool.limits.checks import Check
+from mmaptool.fit.plan.verdict import Report
+from mmaptool.fit.plan.workload import Workload
+from mmaptool.machine.limits.capacity import Capacity
+from mmaptool.machine.limits.checks import Check
 from mmaptool.units import MiB, format_count, format_size
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from mmaptool.cli.render import byte_progress, plain, print_json, print_styled, 
 from mmaptool.units import format_count, format_size
 
 if TYPE_CHECKING:
-    from mmaptool.checks.verification import Verification
+    from mmaptool.inspection.verification import Verification
     from mmaptool.store.integrity import Problem
 
 
@@ -30,7 +30,7 @@ def command(
 
     Example: mmaptool verify train.bin --raw-dtype uint16 --vocab-size 50257
     """
-    from mmaptool.checks.verification import verify
+    from mmaptool.inspection.verification import verify
     from mmaptool.store.integrity import Suspicion
 
     options = read_options(from_format, raw_dtype, raw_shape, raw_offset)

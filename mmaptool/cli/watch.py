@@ -29,7 +29,7 @@ from mmaptool.errors import UsageError
 from mmaptool.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from mmaptool.watch.watch import WatchReport
+    from mmaptool.diagnosis.watch.watch import WatchReport
 
 # Whatever follows the command's name is the command's own.
 SETTINGS = {"context_settings": {"allow_interspersed_args": False}}
@@ -63,7 +63,7 @@ def command(
 
     Example: mmaptool watch --report memory.json -- python train.py
     """
-    from mmaptool.watch.watch import watch_command, watch_process
+    from mmaptool.diagnosis.watch.watch import watch_command, watch_process
 
     if bool(words) == (pid is not None):
         raise UsageError("watch needs either a command or --pid", "mmaptool watch -- python train.py")
@@ -160,7 +160,7 @@ def _ending(result: WatchReport) -> str:
 
 
 def _trend(result: WatchReport) -> str:
-    from mmaptool.watch.postmortem import describe
+    from mmaptool.diagnosis.watch.postmortem import describe
 
     if result.growth is None:
         return (

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from mmaptool.fit.workload import LAYOUTS
+from mmaptool.fit.plan.workload import LAYOUTS
 
 Paths = Annotated[list[str] | None, typer.Argument(metavar="[PATH]...", help="A dataset, or files that can be mapped.")]
 Shape = Annotated[str | None, typer.Option(metavar="N,D", help="In place of PATH: the data's shape, rows first.")]

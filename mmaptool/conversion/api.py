@@ -26,14 +26,14 @@ from mmaptool.conversion.target import OutputTarget, hold_output, output_path
 from mmaptool.conversion.unit import Stage
 from mmaptool.conversion.workers import Progress, Workers, no_progress
 from mmaptool.errors import DamagedError, NoRoomError, UsageError
+from mmaptool.files import fs, urls
+from mmaptool.files.locks import scratch_folder
 from mmaptool.inputs import splits
 from mmaptool.inputs.finding import expand
 from mmaptool.inputs.label_files import attach_labels
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
-from mmaptool.store import fs, urls
 from mmaptool.store.compact import compact
-from mmaptool.store.locks import scratch_folder
 from mmaptool.units import format_size
 
 if sys.version_info >= (3, 11):

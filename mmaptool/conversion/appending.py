@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 from mmaptool.conversion.recipe import ChecksumCache, Recipe
+from mmaptool.files.fs import Stamp
 from mmaptool.inputs.finding import files_of
 from mmaptool.inputs.reader import Input
 from mmaptool.store.compact import NameIndex, compact
-from mmaptool.store.fs import Stamp
 from mmaptool.store.manifest import Manifest
 
 _REPEATS_NAMED = 5

@@ -13,9 +13,9 @@ import numpy as np
 
 from mmaptool.conversion.unit import Stage
 from mmaptool.conversion.unit_folder import JOURNAL_NAME, open_unit_folder
+from mmaptool.files import fs
 from mmaptool.schema.cast import LossError, cast
 from mmaptool.schema.rows import WrongGuess
-from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_file
 from mmaptool.store.manifest import array_of
 from mmaptool.store.schema import FieldSpec

@@ -14,7 +14,7 @@ from mmaptool import __version__
 from mmaptool.conversion.options import RunOptions
 from mmaptool.conversion.workers import MemoryNeed, Progress, Result, TaskPool, Work, Workers, in_order
 from mmaptool.errors import MmaptoolError, require
-from mmaptool.store import fs
+from mmaptool.files import fs
 
 _CONNECT_SECONDS = 10
 _PENDING = 4096  # pieces of work handed to the scheduler at a time
@@ -81,7 +81,7 @@ def _make_gate(version: str, shared: Sequence[str]) -> Callable[[bytes], tuple[s
         if found != version:
             return f"{worker} has mmaptool version {found}, not {version}", "install the same version everywhere"
         from mmaptool.errors import RemoteError
-        from mmaptool.store.fs import exists
+        from mmaptool.files.fs import exists
 
         try:
             if hidden := [path for path in shared if not exists(path)]:

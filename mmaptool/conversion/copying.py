@@ -20,8 +20,9 @@ from mmaptool.conversion.state import State
 from mmaptool.conversion.target import hold_output, output_path
 from mmaptool.conversion.workers import Progress, in_order
 from mmaptool.errors import NoRoomError, UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.finding import splits_in
-from mmaptool.store import fs, integrity
+from mmaptool.store import integrity
 from mmaptool.store.manifest import MANIFEST_NAME, Manifest, ShardFile, is_dataset, read_manifest
 from mmaptool.units import MiB, format_size
 

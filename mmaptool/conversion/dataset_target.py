@@ -25,10 +25,10 @@ from mmaptool.conversion.target import (
     state_folder_in,
 )
 from mmaptool.errors import DamagedError, InputError, UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.source import Source
 from mmaptool.schema.widening import merge_fields
-from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_file
 from mmaptool.store.compact import compact
 from mmaptool.store.integrity import check_manifest, check_size, refuse

@@ -21,9 +21,9 @@ from mmaptool.conversion.report import Conversion
 from mmaptool.conversion.state import State
 from mmaptool.conversion.target import OutputTarget, Staged, default_shard_bytes, refuse_overwriting, state_folder_in
 from mmaptool.errors import UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays import llmc, megatron
 from mmaptool.inputs.source import Source
-from mmaptool.store import fs
 from mmaptool.store.extents import Extent, StoredField, read_offsets
 from mmaptool.store.manifest import Manifest
 from mmaptool.store.schema import FieldSpec

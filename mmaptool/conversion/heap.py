@@ -5,7 +5,7 @@ import gc
 import sys
 from typing import Any
 
-from mmaptool.system.cores import usable_cores
+from mmaptool.machine.system.cores import usable_cores
 from mmaptool.units import MiB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8

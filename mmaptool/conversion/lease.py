@@ -20,8 +20,8 @@ from pathlib import Path
 
 from mmaptool.conversion.state import busy
 from mmaptool.errors import MmaptoolError, RemoteError
-from mmaptool.store import fs, locks
-from mmaptool.store.remote import objects
+from mmaptool.files import fs, locks
+from mmaptool.files.remote import objects
 
 _PREFIX = "lease-"
 _EXPIRY_SECONDS = 60

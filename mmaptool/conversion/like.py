@@ -13,6 +13,7 @@ import numpy as np
 
 from mmaptool.conversion.options import WriteOptions
 from mmaptool.errors import InputError, MmaptoolError, UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.dataset import has_unknown_code
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
@@ -22,7 +23,6 @@ from mmaptool.schema.cast import conform
 from mmaptool.schema.picks import GROUP, UnknownColumnError
 from mmaptool.schema.rows import UNKNOWN, Batch
 from mmaptool.schema.widening import merge_fields
-from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_bytes
 from mmaptool.store.columns import count_rows
 from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in, is_dataset, read_manifest

@@ -15,9 +15,9 @@ from fractions import Fraction
 from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, get_type_hints
 
 from mmaptool.errors import UsageError
+from mmaptool.files import urls
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.schema.spelling import date_pattern
-from mmaptool.store import urls
 from mmaptool.units import format_dtype, parse_dtype, parse_shape, parse_size
 
 AUTO = "auto"  # the share of a split that the inputs' names decide

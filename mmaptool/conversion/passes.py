@@ -22,12 +22,12 @@ from mmaptool.conversion.target import OutputTarget, Staged, default_shard_bytes
 from mmaptool.conversion.unit import Receipt, Stage, Unit, run_unit
 from mmaptool.conversion.unit_folder import UPLOAD_MEMORY, is_journal
 from mmaptool.conversion.workers import MemoryNeed, Work, Workers
+from mmaptool.files import fs
 from mmaptool.inputs.dataset import ShardSource
 from mmaptool.inputs.source import Part, Source, survey_here
 from mmaptool.inputs.splits import OneSplit
 from mmaptool.schema import rows as counted
 from mmaptool.schema.picks import GROUP
-from mmaptool.store import fs
 from mmaptool.store.checksum import RunningChecksum, checksum_bytes
 from mmaptool.store.extents import StoredField
 from mmaptool.store.manifest import Manifest, Shard

@@ -10,8 +10,9 @@ from typing import cast
 from mmaptool.conversion.report import Conversion
 from mmaptool.conversion.target import hold_output, state_folder_in
 from mmaptool.errors import DamagedError, InputError, UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.npy import read_extent
-from mmaptool.store import fs, integrity
+from mmaptool.store import integrity
 from mmaptool.store.checksum import checksum_file
 from mmaptool.store.manifest import (
     MANIFEST_NAME,

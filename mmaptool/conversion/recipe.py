@@ -24,15 +24,16 @@ from mmaptool.conversion.planning import group_by_size
 from mmaptool.conversion.report import Skips
 from mmaptool.conversion.workers import MemoryNeed, TaskPool, Work, Workers
 from mmaptool.errors import InputError, UsageError
+from mmaptool.files import fs
+from mmaptool.files.fs import Stamp
 from mmaptool.inputs.finding import shared_start
 from mmaptool.inputs.input_source import InputSource
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.source import Source
-from mmaptool.store import fs, integrity
+from mmaptool.store import integrity
 from mmaptool.store.checksum import checksum_bytes, checksum_file
 from mmaptool.store.compact import MANY, NameIndex, as_json, checksum_of, compact, in_chunks
-from mmaptool.store.fs import Stamp
 from mmaptool.store.manifest import SHARD_NAME, InputList
 from mmaptool.units import MiB, format_count
 

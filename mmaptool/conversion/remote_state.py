@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from mmaptool.conversion.lease import Lease
 from mmaptool.conversion.state import JOB_NAME, State
 from mmaptool.errors import RemoteError
-from mmaptool.store import fs, urls
+from mmaptool.files import fs, urls
 from mmaptool.store.manifest import SHARD_NAME
 
 

@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import InputError
+from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.source import Part, Source, Survey, Task
 from mmaptool.schema.rows import Batch
-from mmaptool.store import fs
 from mmaptool.store.columns import Column, Columns, allocate, concatenate, count_bytes, count_rows
 from mmaptool.store.extents import StoredField, read_rows
 from mmaptool.store.manifest import Shard

@@ -14,9 +14,9 @@ from typing import IO, Any
 
 from mmaptool.conversion.unit_folder import is_journal
 from mmaptool.errors import DamagedError, InputError, MmaptoolError, UsageError
-from mmaptool.store import fs
+from mmaptool.files import fs
+from mmaptool.files.locks import try_lock
 from mmaptool.store.checksum import checksum_bytes
-from mmaptool.store.locks import try_lock
 from mmaptool.units import GiB
 
 JOB_NAME = "job.json"

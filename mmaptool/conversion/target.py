@@ -18,15 +18,15 @@ from mmaptool.conversion.recipe import ChecksumCache, Recipe
 from mmaptool.conversion.report import Conversion
 from mmaptool.conversion.state import State, hold_state
 from mmaptool.errors import NoRoomError, UsageError
+from mmaptool.files import fs, urls
+from mmaptool.files.remote.service import read_only
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.source import Source
-from mmaptool.store import fs, urls
+from mmaptool.machine.system.cores import usable_cores
+from mmaptool.machine.system.filesystems import filesystem_of
 from mmaptool.store.manifest import Shard
-from mmaptool.store.remote.service import read_only
 from mmaptool.store.schema import FieldSpec
 from mmaptool.store.writer import ShardLayout
-from mmaptool.system.cores import usable_cores
-from mmaptool.system.filesystems import filesystem_of
 from mmaptool.units import MiB
 
 _DEFAULT_SHARD_BYTES = 256 * MiB

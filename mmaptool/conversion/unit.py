@@ -17,10 +17,10 @@ from mmaptool.conversion.report import Skips
 from mmaptool.conversion.unit_folder import UnitFolder, open_unit_folder
 from mmaptool.conversion.workers import TaskPool
 from mmaptool.errors import InputError
+from mmaptool.files import fs
 from mmaptool.inputs.source import Part, Source, Task
 from mmaptool.schema.cast import conform
 from mmaptool.schema.rows import Batch, NeedsMemory, WrongGuess
-from mmaptool.store import fs
 from mmaptool.store.columns import count_rows, select_rows
 from mmaptool.store.manifest import Shard
 from mmaptool.store.writer import ShardLayout, ShardProgress, ShardWriter

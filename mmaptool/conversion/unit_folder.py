@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-from mmaptool.store import fs
-from mmaptool.store.locks import scratch_folder, try_lock
+from mmaptool.files import fs
+from mmaptool.files.locks import scratch_folder, try_lock
 from mmaptool.store.manifest import Shard, ShardFile
 from mmaptool.units import MiB
 

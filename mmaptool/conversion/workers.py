@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 from mmaptool.conversion.heap import give_back_memory
 from mmaptool.conversion.options import RunOptions
 from mmaptool.errors import UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.source import Part, Source
+from mmaptool.machine.system.cores import usable_cores
 from mmaptool.schema.rows import NeedsMemory
-from mmaptool.store import fs
-from mmaptool.system.cores import usable_cores
 from mmaptool.units import MiB, format_size
 
 Result = TypeVar("Result")

@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from typing import IO, Any
 
 from mmaptool.errors import DamagedError, InputError
+from mmaptool.files import fs
 from mmaptool.inputs.foreign import refuse_lfs_pointer
-from mmaptool.store import fs
 
 SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _MAGIC = re.compile(

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import PART_BYTES, TASK_BYTES, Block, Description, Format, Input, Outline, Piece, Reader
 from mmaptool.inputs.source import Part, Source, Survey, Task
 from mmaptool.schema.rows import Batch, Records, Request, Typed
 from mmaptool.schema.widening import ColumnType
-from mmaptool.store import fs
 from mmaptool.store.columns import Column, Ragged, count_rows
 from mmaptool.store.extents import Segment, StoredField, read_array, read_offsets, read_rows
 from mmaptool.store.manifest import MANIFEST_NAME, VERSION, Manifest, read_manifest

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mmaptool.errors import InputError
+from mmaptool.files import fs
 from mmaptool.inputs.finding import expand, files_of
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Description, Input, reader_for
 from mmaptool.schema.widening import merge_fields
-from mmaptool.store import fs
 from mmaptool.store.manifest import read_manifest
 from mmaptool.store.schema import FieldSpec
 

@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from mmaptool.errors import InputError, UsageError
+from mmaptool.files import fs, urls
 from mmaptool.inputs import lakehouse, registry
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
-from mmaptool.store import fs, urls
 from mmaptool.store.compact import NameIndex, compact, in_sorted_order
 from mmaptool.store.manifest import MANIFEST_NAME, SPARE_MANIFEST, is_dataset
 

@@ -12,13 +12,13 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from mmaptool.errors import DamagedError, InputError
+from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import TASK_BYTES, Block, Input, Outline, Piece, Reader, Sample
 from mmaptool.inputs.source import Part, Survey
 from mmaptool.schema.assembly import collate
 from mmaptool.schema.rows import BAD_FILES, BAD_ROWS, BLANK, READ, Batch, Records, Request, TableRow, Typed
 from mmaptool.schema.widening import ColumnType
-from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_file
 from mmaptool.store.columns import concatenate
 from mmaptool.store.compact import compact

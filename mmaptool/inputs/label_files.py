@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mmaptool.errors import UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
-from mmaptool.store import fs
 from mmaptool.store.compact import compact
 
 _METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # as Hugging Face's folders have them

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from mmaptool.errors import DamagedError, InputError, RemoteError
-from mmaptool.store import fs, urls
+from mmaptool.files import fs, urls
 from mmaptool.store.compact import in_sorted_order
 
 _DELTA_LOG = "_delta_log"

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable
 
 from mmaptool.errors import UnrecognisedError, UsageError
+from mmaptool.files import fs, urls
 from mmaptool.inputs.compression import Stream, inner_suffix
 from mmaptool.inputs.foreign import refuse_foreign, refuse_web_page
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Format, Probe
-from mmaptool.store import fs, urls
 from mmaptool.store.manifest import is_dataset
 
 IMAGE_SUFFIXES = (

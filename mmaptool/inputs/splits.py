@@ -13,13 +13,13 @@ from dataclasses import replace
 import numpy as np
 
 from mmaptool.errors import UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.finding import folders_of, shared_start
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.source import Part, Source, Step, Task
 from mmaptool.schema.groups import splits_of
 from mmaptool.schema.picks import GROUP
 from mmaptool.schema.rows import Batch
-from mmaptool.store import fs
 from mmaptool.store.columns import count_rows, select_rows
 from mmaptool.store.compact import compact
 from mmaptool.store.manifest import datasets_in

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import UsageError
+from mmaptool.files import fs
 from mmaptool.reading.mapping import LateArray, Piece, find_obstacle, map_extent, map_extents
-from mmaptool.store import fs
 from mmaptool.store.cache import ShardCache
 from mmaptool.store.extents import Extent
 from mmaptool.store.manifest import Manifest, ShardFile

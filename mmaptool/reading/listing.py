@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
-from mmaptool.store import fs
 from mmaptool.units import format_count
 
 _SMALL_BYTES = 2048

@@ -21,9 +21,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import DamagedError, InputError
-from mmaptool.store import fs
+from mmaptool.files import fs
+from mmaptool.machine.system.addresses import find_free_range, map_descriptor
 from mmaptool.store.extents import Extent
-from mmaptool.system.addresses import find_free_range, map_descriptor
 from mmaptool.units import MiB, TiB
 
 Version = tuple[int, int]  # a file's size and mtime. Pickles hold a digest of these, so the form must stay

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from mmaptool.errors import InputError, UsageError
+from mmaptool.files import fs, urls
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.reading.dataset import Dataset
 from mmaptool.reading.listing import Listing, expand_paths
@@ -21,7 +22,6 @@ from mmaptool.reading.order import whole_number
 from mmaptool.reading.readers import open_readers
 from mmaptool.reading.sizing import spread_rows
 from mmaptool.reading.storage import Origin, Readers, Storage
-from mmaptool.store import fs, urls
 from mmaptool.store.extents import StoredField
 from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in, is_dataset, read_manifest
 from mmaptool.store.schema import FieldSpec

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mmaptool.machine.system.addresses import address_of
 from mmaptool.reading import Indices
-from mmaptool.system.addresses import address_of
 from mmaptool.units import KiB
 
 SCAN_BYTES = 128 * KiB  # the usual readahead: a read this long gains from it wherever it starts
@@ -104,7 +104,7 @@ def _region(piece: NDArray[Any]) -> tuple[int, int]:
 if sys.platform != "win32":
     import resource
 
-    from mmaptool.system.addresses import libc
+    from mmaptool.machine.system.addresses import libc
 
     def _advise(ranges: Sequence[tuple[int, int]], advice: str) -> None:
         madvise, code = libc().madvise, getattr(mmap, advice, _POPULATE_READ)

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import DamagedError
+from mmaptool.machine.shm.arrays import SharedBlock
 from mmaptool.reading.readers import FieldReader, RaggedReader, open_readers, scan
 from mmaptool.reading.storage import Origin, Readers, Storage
 from mmaptool.reading.streams import stream_of
-from mmaptool.shm.arrays import SharedBlock
 from mmaptool.store.extents import Extent, Segment, StoredField
 from mmaptool.units import MiB
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mmaptool.machine.system.addresses import Memory
 from mmaptool.reading import Indices
 from mmaptool.reading.mapping import c_strides
 from mmaptool.reading.paging import SUSPICIOUS_SECONDS, WARM_BATCHES, Pager
-from mmaptool.system.addresses import Memory
 
 _CACHE_LINE = 64
 

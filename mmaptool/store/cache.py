@@ -21,9 +21,9 @@ from pathlib import Path
 from typing import IO
 
 from mmaptool.errors import DamagedError, NoRoomError
-from mmaptool.store import fs
+from mmaptool.files import fs
+from mmaptool.files.locks import try_lock
 from mmaptool.store.integrity import checked_chunks
-from mmaptool.store.locks import try_lock
 from mmaptool.store.manifest import ShardFile
 from mmaptool.units import format_size
 

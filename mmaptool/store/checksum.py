@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import xxhash
 
-from mmaptool.store import fs
+from mmaptool.files import fs
 
 # Small enough to be hashed from the CPU's cache, right after the kernel has copied it there.
 _READ_SIZE = 512 * 1024

@@ -25,7 +25,7 @@ import xxhash
 from numpy.typing import DTypeLike, NDArray
 
 from mmaptool.errors import NoRoomError
-from mmaptool.store import fs
+from mmaptool.files import fs
 
 Item = TypeVar("Item")
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import DamagedError
-from mmaptool.store import fs
+from mmaptool.files import fs
 from mmaptool.store.columns import Column, Ragged
 from mmaptool.store.schema import FieldSpec
 

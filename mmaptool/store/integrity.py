@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmaptool.errors import DamagedError
-from mmaptool.store import fs
+from mmaptool.files import fs
 from mmaptool.store.checksum import RunningChecksum, checksum_file
 from mmaptool.store.extents import Segment, read_array, read_offsets
 from mmaptool.store.manifest import MANIFEST_NAME, RESTORE, SHARD_NAME, Manifest, ShardFile, is_unaltered

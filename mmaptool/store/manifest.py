@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from mmaptool.errors import DamagedError, InputError, MmaptoolError, UsageError
-from mmaptool.store import fs
+from mmaptool.files import fs
 from mmaptool.store.checksum import RunningChecksum, checksum_bytes
 from mmaptool.store.compact import as_json
 from mmaptool.store.extents import Extent, Segment, StoredField

@@ -15,7 +15,7 @@ from numpy.lib.format import MAGIC_PREFIX, dtype_to_descr
 from numpy.typing import NDArray
 
 from mmaptool.errors import DamagedError
-from mmaptool.store import fs
+from mmaptool.files import fs
 from mmaptool.store.checksum import RunningChecksum, checksum_file
 from mmaptool.store.columns import Columns, Ragged, count_bytes, count_rows
 from mmaptool.store.manifest import Shard, ShardFile, array_of

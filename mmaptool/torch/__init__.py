@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 else:
     torch = require("torch", extra="torch", purpose="mmaptool.torch")
 
-from mmaptool.limits.checks import refusal
-from mmaptool.limits.room import shm_shortage
+from mmaptool.machine.limits.checks import refusal
+from mmaptool.machine.limits.room import shm_shortage
+from mmaptool.machine.shm.arrays import SharedBlock, taking
 from mmaptool.reading.buckets import BudgetSchedule
 from mmaptool.reading.dataset import Dataset
 from mmaptool.reading.field import Field
 from mmaptool.reading.order import Schedule, Shuffle
-from mmaptool.shm.arrays import SharedBlock, taking
 from mmaptool.torch.loading import DeviceLoader, Finish, ResumableLoader, already_collated, check_shm
 from mmaptool.torch.sampler import EpochSampler
 from mmaptool.torch.tensors import Pad, TensorRows
@@ -101,7 +101,7 @@ def _shared_storage(size: int) -> Any:
     """torch sends only its own kinds of shared storage without a copy. These calls are those of its own pickler."""
     storage: Any = torch.UntypedStorage
     if sys.platform == "linux":
-        from mmaptool.shm.sections import Memfd
+        from mmaptool.machine.shm.sections import Memfd
 
         if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
             with open(cast(Memfd, SharedBlock.allocate(size).section).duplicate(), "rb", buffering=0) as file:

@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from mmaptool.errors import UsageError
-from mmaptool.limits.needs import BatchQueue
-from mmaptool.limits.room import refuse_batches
+from mmaptool.machine.limits.needs import BatchQueue
+from mmaptool.machine.limits.room import refuse_batches
 from mmaptool.reading.order import Schedule
 from mmaptool.torch.devices import MovedAhead
 from mmaptool.torch.sampler import EpochSampler, EveryRanksBatches

@@ -91,6 +91,6 @@ def test_a_pickled_reader_of_plain_files_loads_and_looks_for_them(release):
 
 
 def test_a_saved_host_is_judged():
-    host = ROOT / "tests/system/host-version-1.json"
+    host = ROOT / "tests/machine/system/host-version-1.json"
     verdicts = [mmaptool.plan(shape=(rows, 8), dtype="f4", layout="ram", host=host).verdict for rows in (8, 2**40)]
     assert verdicts == ["fits", "fails"]

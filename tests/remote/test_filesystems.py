@@ -15,9 +15,9 @@ from tests.support import cli_json, invoke, invoke_json, linux_only, private_tmp
 
 # Refuses what Mountpoint for S3 does: renaming, and opening a file to write that exists already.
 AS_ON_MOUNTPOINT = """
-import json, os, sys, mmaptool.cli.app, mmaptool.system.filesystems
+import json, os, sys, mmaptool.cli.app, mmaptool.machine.system.filesystems
 root, written = os.path.abspath("bucket"), []
-mmaptool.system.filesystems._MOUNTS = "mounts"
+mmaptool.machine.system.filesystems._MOUNTS = "mounts"
 
 def audit(event, arguments):
     if event in ("open", "os.rename", "os.truncate") and os.path.abspath(str(arguments[0])).startswith(root):
@@ -74,7 +74,7 @@ def test_plan_warns_of_random_reads_over_a_network(tmp_path, monkeypatch, kind, 
     mmaptool.write("our data/set", [1, 2])
     mmaptool.write("our data too/set", [1, 2])
     Path("mounts").write_text(f"/dev/sda / ext4 rw 0 0\nserver:/a {tmp_path}/our\\040data {kind} rw 0 0\n")
-    monkeypatch.setattr("mmaptool.system.filesystems._MOUNTS", "mounts")
+    monkeypatch.setattr("mmaptool.machine.system.filesystems._MOUNTS", "mounts")
     said = invoke_json("plan", "our data/set", "--shuffle")["warnings"]
     assert [kind.removeprefix("fuse.") in each and "mmaptool copy" in each for each in said] == [True] * warns
     for quiet in (

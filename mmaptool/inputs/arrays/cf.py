@@ -18,10 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import InputError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.hdf5_members import text_attribute
 from mmaptool.inputs.arrays.reader import Member, Recoded
 from mmaptool.schema.cast import LossError, cast
-from mmaptool.store import fs
 from mmaptool.store.extents import Segment
 
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import DamagedError, InputError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.reader import FETCH_AGAIN, Member, Read, long_file, short_file
 from mmaptool.inputs.compression import Stream
 from mmaptool.inputs.reader import TASK_BYTES
-from mmaptool.store import fs
 from mmaptool.store.extents import Extent, Segment
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import KiB, MiB

@@ -7,11 +7,11 @@ import struct
 import numpy as np
 
 from mmaptool.errors import DamagedError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.dense import InFile, checked_extent, sole_member
 from mmaptool.inputs.arrays.reader import FETCH_AGAIN, ArrayReader, Member
 from mmaptool.inputs.compression import Stream
 from mmaptool.inputs.reader import Probe
-from mmaptool.store import fs
 
 _DTYPES = {".fbin": "<f4", ".f16bin": "<f2", ".ibin": "<i4", ".u8bin": "u1", ".i8bin": "i1"}
 _HEADER = struct.Struct("<II")

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from mmaptool.errors import DamagedError, InputError, require
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.dense import InFile, checked_extent
 from mmaptool.inputs.arrays.reader import FETCH_AGAIN, Member, Read, Refused, short_file
 from mmaptool.inputs.reader import TASK_BYTES
-from mmaptool.store import fs
 from mmaptool.store.columns import Column, Ragged
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import MiB

@@ -8,11 +8,11 @@ import struct
 import numpy as np
 
 from mmaptool.errors import DamagedError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.dense import MAX_DIMENSIONS, checked_extent, sole_member
 from mmaptool.inputs.arrays.reader import FETCH_AGAIN, ArrayReader, Member
 from mmaptool.inputs.compression import Stream
 from mmaptool.inputs.reader import Probe
-from mmaptool.store import fs
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -18,11 +18,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import DamagedError, InputError, UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.dense import InFile, checked_extent, read_rows
 from mmaptool.inputs.arrays.reader import FETCH_AGAIN, ArrayReader, Member, Read, short_file
 from mmaptool.inputs.compression import open_plain
 from mmaptool.inputs.reader import Probe
-from mmaptool.store import fs
 from mmaptool.store.columns import Ragged, offsets_of
 from mmaptool.store.extents import Extent, Segment
 from mmaptool.store.schema import INDEX_DTYPE, FieldSpec

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype
 
 from mmaptool.errors import DamagedError, InputError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.dense import checked_extent, in_fortran_order, sole_member
 from mmaptool.inputs.arrays.reader import FETCH_AGAIN, ArrayReader, Member
 from mmaptool.inputs.compression import Stream
-from mmaptool.store import fs
 from mmaptool.store.extents import Extent
 from mmaptool.units import KiB
 

@@ -14,12 +14,12 @@ from dataclasses import replace
 from typing import Any
 
 from mmaptool.errors import DamagedError, InputError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.dense import Streamed
 from mmaptool.inputs.arrays.npy import read_header
 from mmaptool.inputs.arrays.reader import FETCH_AGAIN, ArrayReader, Member, Refused, short_file
 from mmaptool.inputs.compression import open_plain
 from mmaptool.inputs.reader import Probe
-from mmaptool.store import fs
 from mmaptool.store.extents import Extent, Segment
 
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # its signature, and the lengths of the name and the extra field after it

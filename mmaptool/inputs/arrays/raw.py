@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 
 from mmaptool.errors import UsageError
+from mmaptool.files import fs
 from mmaptool.inputs import compression
 from mmaptool.inputs.arrays.dense import InFile, Streamed, checked_extent, fill_with_rows
 from mmaptool.inputs.arrays.reader import ArrayReader, Member, ShortFileError
-from mmaptool.store import fs
 from mmaptool.units import parse_dtype
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from mmaptool.errors import DamagedError, InputError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.dense import InFile, checked_extent
 from mmaptool.inputs.arrays.reader import FETCH_AGAIN, ArrayReader, Member, Refused, long_file, short_file
 from mmaptool.inputs.compression import open_plain
-from mmaptool.store import fs
 from mmaptool.units import MiB, bfloat16
 
 MAX_HEADER_BYTES = 8 * MiB  # some 70,000 tensors. Parsed, JSON takes up to twenty times its size

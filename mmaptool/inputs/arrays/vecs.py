@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import DamagedError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.dense import InFile, Streamed, fill_with_rows
 from mmaptool.inputs.arrays.reader import FETCH_AGAIN, ArrayReader, Member, Read
 from mmaptool.inputs.compression import Stream
 from mmaptool.inputs.reader import Probe
-from mmaptool.store import fs
 from mmaptool.store.extents import Extent, Segment
 from mmaptool.store.schema import FieldSpec
 

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import InputError, UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.arrays.npy import read_header
 from mmaptool.inputs.encoding import as_utf8
 from mmaptool.inputs.options import ReadOptions
@@ -33,7 +34,6 @@ from mmaptool.inputs.samples.labels import TABLE_MEMORY, Labels
 from mmaptool.inputs.samples.mask import resize_mask
 from mmaptool.inputs.samples.packed import Packed, walk
 from mmaptool.schema.rows import Request, Value
-from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_bytes
 from mmaptool.store.compact import compact
 from mmaptool.units import format_count

@@ -15,11 +15,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mmaptool.files import fs
 from mmaptool.inputs.samples.mask import MASK_NAME
 from mmaptool.inputs.splits import split_named
 from mmaptool.schema import Model
 from mmaptool.schema.rows import Value
-from mmaptool.store import fs
 from mmaptool.store.compact import compact, in_sorted_order
 
 Folder: TypeAlias = tuple[str, ...]

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 
 from mmaptool.errors import InputError
-from mmaptool.store import fs
+from mmaptool.files import fs
 from mmaptool.store.compact import NameIndex
 
 NO_FILE, SEVERAL_FILES = -1, -2

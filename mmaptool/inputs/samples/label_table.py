@@ -12,11 +12,11 @@ from dataclasses import replace
 from typing import Any
 
 from mmaptool.errors import InputError
+from mmaptool.files import fs
 from mmaptool.inputs import registry
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Block, Input, reader_for
 from mmaptool.schema.rows import Records, Request, TableRow, Typed
-from mmaptool.store import fs
 
 _ALIGNMENT = 64  # what Arrow expects of a buffer
 

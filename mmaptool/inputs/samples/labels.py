@@ -15,13 +15,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mmaptool.errors import InputError, UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Block, Sample
 from mmaptool.inputs.samples.label_matching import NO_FILE, SEVERAL_FILES, FileFinder
 from mmaptool.inputs.samples.label_table import SpilledTable, as_text, read_table
 from mmaptool.schema.picks import mentioned
 from mmaptool.schema.rows import Records, Request, TableRow, unique_names
-from mmaptool.store import fs
 from mmaptool.store.checksum import checksum_file
 from mmaptool.store.compact import NameIndex, compact, compact_array, in_chunks
 from mmaptool.units import MiB

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Block, Input, Outline, Piece, Sample, WholeFileReader
 from mmaptool.inputs.samples.decoder import Decoder, Members
@@ -16,7 +17,6 @@ from mmaptool.inputs.samples.labels import TABLE_MEMORY, Labels
 from mmaptool.inputs.samples.pairs import Pairing
 from mmaptool.schema.picks import mentioned
 from mmaptool.schema.rows import Request
-from mmaptool.store import fs
 from mmaptool.store.compact import NameIndex, as_json, checksum_of, compact
 
 

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mmaptool.errors import InputError
+from mmaptool.files import fs
 from mmaptool.inputs.finding import folders_of, shared_start
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.samples.folders import Folder, folder_of
 from mmaptool.schema.picks import mentioned
-from mmaptool.store import fs
 from mmaptool.store.compact import NameIndex, compact, in_sorted_order
 from mmaptool.units import format_count
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from mmaptool.errors import InputError, MmaptoolError, UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.reader import Piece, Sample, WholeFileReader
 from mmaptool.inputs.samples.objects import as_sample, iterate_samples
 from mmaptool.inputs.user_code import UserFunction, raised
 from mmaptool.schema.rows import Request
-from mmaptool.store import fs
 
 
 class UserReader(WholeFileReader):

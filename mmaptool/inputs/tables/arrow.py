@@ -12,11 +12,11 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from mmaptool.errors import DamagedError, InputError
+from mmaptool.files import fs
 from mmaptool.inputs.reader import TASK_BYTES, Block, Input, Outline, Piece, Probe
 from mmaptool.inputs.tables.columnar import SAMPLE_ROWS, FlatSchema, reading
 from mmaptool.inputs.tables.embedded import EmbeddingReader
 from mmaptool.schema.rows import Records, Request
-from mmaptool.store import fs
 
 _FILE_MAGIC = b"ARROW1\0\0"
 

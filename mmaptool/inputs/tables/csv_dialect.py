@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mmaptool.errors import DamagedError, InputError, UsageError
+from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.tables.csv_sample import (
     FEW_RECORDS,
@@ -34,7 +35,6 @@ from mmaptool.schema import spelling
 from mmaptool.schema.hints import quoted
 from mmaptool.schema.rows import check_width, unique_names
 from mmaptool.schema.spelling import THIN_SPACES, whole_cell
-from mmaptool.store import fs
 
 _DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 _GROUPED = {

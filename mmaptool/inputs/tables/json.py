@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from mmaptool.errors import DamagedError
+from mmaptool.files import fs
 from mmaptool.inputs.compression import inner_suffix
 from mmaptool.inputs.encoding import head_as_text
 from mmaptool.inputs.reader import PART_BYTES, Block, Input, Outline, Piece, Probe
@@ -20,7 +21,6 @@ from mmaptool.inputs.tables.json_document import JsonDocument, JsonExcerpt, Json
 from mmaptool.inputs.tables.text_file import SAMPLE_BYTES, TextFile, last_line_end
 from mmaptool.schema.picks import mentioned
 from mmaptool.schema.rows import Request
-from mmaptool.store import fs
 from mmaptool.units import MiB
 
 BLOCK_BYTES = 1 * MiB  # as Python objects, it takes up to 30 times as much

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mmaptool.errors import InputError
+from mmaptool.files import fs
 from mmaptool.inputs.tables.json_syntax import marks_outside_strings
 from mmaptool.inputs.tables.text_file import MAX_RECORD_BYTES, SAMPLE_BYTES, TextFile
-from mmaptool.store import fs
 from mmaptool.units import format_size
 
 _MOST_MEMBERS = 1000  # beyond them it is a map, which no wrapper of a list is

@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mmaptool.errors import InputError
+from mmaptool.files import fs
 from mmaptool.inputs.reader import PART_BYTES, TASK_BYTES, Block, Input, Outline, Piece, Probe
 from mmaptool.inputs.tables.columnar import SAMPLE_ROWS, FlatSchema, reading
 from mmaptool.inputs.tables.embedded import EmbeddingReader
 from mmaptool.inputs.tables.lanes import Lane, Spill, Ticket, redeem
 from mmaptool.schema.cells import cells_of, members, nulls_of, values_of, whole
 from mmaptool.schema.rows import Records, Request
-from mmaptool.store import fs
 from mmaptool.units import KiB, MiB
 
 _OPEN_BYTES = 104 * MiB  # of decoders at once; further columns are decoded ahead, a lane at a time, into a file

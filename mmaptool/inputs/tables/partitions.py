@@ -12,10 +12,10 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from mmaptool.files import fs
 from mmaptool.inputs.lakehouse import hides_partitions
 from mmaptool.inputs.reader import Input
 from mmaptool.schema.rows import Records, Request
-from mmaptool.store import fs
 from mmaptool.store.columns import Ragged
 from mmaptool.store.compact import as_json, checksum_of
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from mmaptool.errors import InputError
+from mmaptool.files import fs
 from mmaptool.inputs.compression import Stream
 from mmaptool.inputs.encoding import as_utf8, encoding_of, from_cp1252
 from mmaptool.schema.rows import NeedsMemory, Request, WrongGuess
-from mmaptool.store import fs
 from mmaptool.units import KiB, MiB, format_size
 
 MAX_RECORD_BYTES = 32 * MiB  # a job holds a record several times over; the longest novels take 10 MiB

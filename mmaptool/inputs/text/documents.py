@@ -7,12 +7,12 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 
+from mmaptool.files import fs
 from mmaptool.inputs.compression import SUFFIXES, Stream
 from mmaptool.inputs.encoding import as_utf8, is_prose
 from mmaptool.inputs.reader import TASK_BYTES, Block, Description, Input, Outline, Piece, Probe, WholeFileReader
 from mmaptool.schema.rows import Records, Request, Typed
 from mmaptool.schema.widening import ColumnType
-from mmaptool.store import fs
 from mmaptool.store.columns import Ragged
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import MiB

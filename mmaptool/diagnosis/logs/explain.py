@@ -1,0 +1,165 @@
+"""From a log to its causes and their fixes."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from mmaptool.diagnosis.logs.places import Place
+from mmaptool.diagnosis.logs.search import Match, search
+from mmaptool.diagnosis.logs.text import read_blocks
+from mmaptool.diagnosis.logs.wording import Rule, Weight
+from mmaptool.findings import Code, Fix
+from mmaptool.machine.limits.codes import CODES
+from mmaptool.machine.limits.fixes import fixes_for
+from mmaptool.machine.limits.room import describe_room
+from mmaptool.machine.system.facts import Host
+from mmaptool.units import GiB
+
+Certainty = Literal["stated", "likely", "possible"]
+
+_OUT_OF_ORDER = 50  # lines
+
+# Processes write out of order, so these pairs rank by what brings about what, not by line.
+_FOLLOWS_FROM = {
+    Code.HOST_OOM_KILL: (Code.PICKLED_DATA,),
+    Code.HOST_ALLOC_REFUSED: (Code.PICKLED_DATA, Code.COMMIT_LIMIT, Code.ADDRESS_SPACE, Code.MAP_COUNT),
+    Code.FILE_TRUNCATED: (Code.DISK_FULL,),
+}
+
+
+@dataclass
+class Quote:
+    """The first of `count` messages of one kind."""
+
+    first: Match
+    count: int = 0
+    bytes: int | None = None
+
+    @property
+    def is_conclusive(self) -> bool:
+        return len(self.first.rule.causes) == 1 and self.first.weight != Weight.SYMPTOM
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"line": self.first.line, "text": self.first.quote, "count": self.count}
+
+
+@dataclass
+class Cause:
+    """`host_limit` is the limit of that kind on some host."""
+
+    code: Code
+    certainty: Certainty
+    evidence: list[Quote] = field(default_factory=list)
+    host_limit: str | None = None
+    fixes: tuple[Fix, ...] = ()
+
+    @property
+    def bytes(self) -> int | None:
+        """What the failed call asked for."""
+        return next((item.bytes for item in self.evidence if item.bytes), None)
+
+    @property
+    def is_warning(self) -> bool:
+        return self.evidence[0].first.weight == Weight.WARNING
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "code": self.code.value,
+            "message": CODES[self.code].title,
+            "certainty": self.certainty,
+            "warning": self.is_warning,
+            "bytes": self.bytes,
+            "evidence": [item.to_dict() for item in self.evidence],
+            "check": CODES[self.code].check,
+            "host_limit": self.host_limit,
+            "fixes": [fix.to_dict() for fix in self.fixes],
+        }
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`unexplained` holds reports of a death that give no reason."""
+
+    findings: tuple[Cause, ...]
+    unexplained: tuple[Quote, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"findings": [finding.to_dict() for finding in self.findings]}
+
+
+def explain(log: io.BufferedReader | str, host: Host, *, name: str = "the log", ran_there: bool = False) -> Explanation:
+    """Explain a stream, or text. Fixes are worded for `host` only if the job `ran_there`; the causes never are."""
+    place = Place()
+    evidence = _merge(search(place.reading([log] if isinstance(log, str) else read_blocks(log, name))))
+    causes = _rank_causes(evidence)
+    for cause in causes:
+        # A small request was only the last straw, and says nothing of the whole need.
+        needed = cause.bytes if (cause.bytes or 0) > 4 * GiB and cause.code != Code.MAP_COUNT else None
+        cause.host_limit = describe_room(cause.code, host)
+        cause.fixes = fixes_for(cause.code, _where(cause.code, host if ran_there else None, place), needed)
+    return Explanation(tuple(causes), tuple(item for item in evidence if item.first.weight == Weight.LEAD))
+
+
+def _where(code: Code, host: Host | None, place: Place) -> Host | None:
+    """The host to word a fix for. A log tells who sets memory and /dev/shm, and nothing of the other limits."""
+    if code not in (Code.HOST_OOM_KILL, Code.SHM_FULL) or not place.environment or (host and host.target):
+        return host
+    host = host or Host("linux")
+    limits = replace(host.limits, slurm=host.limits.slurm or place.limits.slurm)
+    return replace(host, environment=place.environment, limits=limits)
+
+
+def possible_causes(text: str) -> list[Code]:
+    """The likeliest first, for a caller who has measured the job and can tell them apart."""
+    evidence = _merge(search([text]))
+    hinted = [code for item in evidence if item.first.weight == Weight.HINT for code in item.first.rule.causes]
+    return [cause.code for cause in _rank_causes(evidence)] or hinted
+
+
+def _merge(matches: Iterable[Match]) -> list[Quote]:
+    """One entry for each kind of message, however many ranks and steps repeat it; the weightiest first."""
+    merged: dict[tuple[Rule, Weight], Quote] = {}
+    for match in matches:
+        evidence = merged.setdefault((match.rule, match.weight), Quote(match))
+        evidence.count += 1
+        evidence.bytes = evidence.bytes or match.bytes
+    return sorted(merged.values(), key=lambda evidence: (evidence.first.weight, evidence.first.line))
+
+
+def _rank_causes(evidence: list[Quote]) -> list[Cause]:
+    other_reasons = [item.first for item in evidence if item.first.weight == Weight.OTHER_REASON]
+    evidence = [
+        item
+        for item in evidence
+        if item.first.weight < Weight.OTHER_REASON and not _is_excused(item.first, other_reasons)
+    ]
+    causes: dict[Code, Cause] = {}
+    # A conclusive error settles the vaguer messages that it would also produce, wherever in the log they are.
+    for item in sorted(evidence, key=lambda item: (item.first.weight, not item.is_conclusive)):
+        allowed = item.first.rule.causes
+        settled = [code for code in allowed if code in causes and causes[code].certainty != "possible"]
+        for code in settled[:1] or allowed:
+            certainty: Certainty = "stated" if item.is_conclusive else "likely" if code == allowed[0] else "possible"
+            cause = causes.setdefault(code, Cause(code, certainty))
+            if cause.certainty == "possible":
+                cause.certainty = certainty
+            cause.evidence.append(item)
+    return sorted(causes.values(), key=lambda cause: _rank(cause, causes))
+
+
+def _is_excused(match: Match, other_reasons: list[Match]) -> bool:
+    """A time limit explains the kills that follow it, and not one that came long before."""
+    return match.weight == Weight.SYMPTOM and any(
+        match.rule.causes[0] in other_reason.rule.causes and match.line > other_reason.line - _OUT_OF_ORDER
+        for other_reason in other_reasons
+    )
+
+
+def _rank(cause: Cause, causes: dict[Code, Cause]) -> tuple[bool, Weight, int, int]:
+    roots = [causes[code] for code in _FOLLOWS_FROM.get(cause.code, ()) if code in causes]
+    chain = [cause, *(root for root in roots if root.certainty != "possible")]
+    weight, line = max((link.evidence[0].first.weight, link.evidence[0].first.line) for link in chain)
+    return cause.certainty == "possible", weight, line, len(chain)

@@ -1,0 +1,180 @@
+"""Finds the known errors in a log, in constant memory and linear time."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from mmaptool.diagnosis.logs.rules import RULES, requested_bytes
+from mmaptool.diagnosis.logs.text import split_rows
+from mmaptool.diagnosis.logs.wording import Rule, Weight, Wording, condition, letters, squeeze
+
+_MARGIN = 8000  # characters of the neighbouring blocks, for a traceback or a wrapped message that crosses the cut
+_NARROWEST_WRAP = 38
+_WRAPPED_ROWS = 8
+_TRACEBACK_ROWS = 64  # enough for the ranks of one host to interleave
+_INNERMOST_ROWS = 4
+_LONGEST_QUOTE = 400
+
+_FRAME = re.compile(r'\s*File ["~/\w].*(?:line \d+|:\d+)|\S+\.py(?::\d+:?)? in \S')
+_MARKED_SOURCE = re.compile(r"\s*(?:-*>|❱) +\d+ ")
+_LISTING = re.compile(r"\s{2,}\d{1,5} (?![Kk]illed|[Bb]us error)")
+_STATEMENT = re.compile(r"\s*(?:>\s+)?(?:(?:except|raise|assert|def|class) |(?:el)?if .*:$|# |print\(|logg\w+\.\w+\()")
+_CALL = re.compile(r"(?:^|\s|\])\s\s[\w.]{1,80}(?:(?:[^(]{0,80} [\w.]{1,80})?\(| = )")
+_COMPLAINT = re.compile("error|warn|fail|unable|exception")
+_NEW_MESSAGE = re.compile(r"\s*(?:[\w.]*(?:Error|Exception|Warning)(?::|$)|Traceback )")
+# What comes before the same words in advice, a denial or the name of a test.
+_NO_EVENT = condition(
+    r"(?:if you|if it|if the|to avoid|to prevent|in case|handler for"
+    r"|(?:may|might|can|could) (?:cause|lead|result))[^.:]*$"
+    r"|(?:^|\W)(?:no|without)$|[a-z]_$|except(?!ion)[\w.(,]*$"
+)
+_SURVIVED = condition(r"warning(?!evicted|oom|systemoom)|retrying|skipping batch|falling back")
+
+
+class Match(NamedTuple):
+    rule: Rule
+    weight: Weight
+    line: int
+    quote: str
+    bytes: int | None
+
+
+def search(blocks: Iterable[str]) -> Iterator[Match]:
+    """Every message that a rule knows, in the log's order."""
+    before, line = "", 1
+    for block, following in itertools.pairwise(itertools.chain(blocks, [""])):
+        after = following[:_MARGIN]
+        present = _distinct_letters(block + after)
+        candidates = [(rule, wording) for rule in RULES for wording in rule.wordings if wording.clue in present]
+        if candidates:
+            yield from _Page(before, block, after, line).matches(candidates)
+        before, line = block[-_MARGIN:], line + block.count("\n")
+
+
+def _distinct_letters(text: str) -> bytes:
+    """The letters of each distinct pair of lines. Without its numbers, a block of a training log has only a few."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    lines, shapes = text.split("\n"), letters(text).split(b"\n")
+    pairs = dict(zip(itertools.pairwise([*shapes, b""]), itertools.count()))
+    kept = sorted({index + step for index in pairs.values() for step in (0, 1)} - {len(lines)})
+    return letters("".join(row.text for row in split_rows("\n".join(lines[index] for index in kept), 1)))
+
+
+def _outranks(earlier: Rule, later: Rule) -> bool:
+    """Whether a match of `later` is only the vaguer end of a message that `earlier` took."""
+    return earlier is not later and len(later.causes) > 1 and bool(set(earlier.causes) & set(later.causes))
+
+
+class _Page:
+    """A block's rows between its margins, and their text squeezed into one string."""
+
+    def __init__(self, before: str, block: str, after: str, line: int) -> None:
+        earlier, own = split_rows(before, line - before.count("\n")), split_rows(block, line)
+        self.rows = earlier + own + split_rows(after, line + block.count("\n"))
+        self.own = range(len(earlier), len(earlier) + len(own))
+        parts = [squeeze(row.text) for row in self.rows]
+        for index in range(1, len(parts)):
+            if parts[index][:1].isdigit() and parts[index - 1][-1:].isdigit():
+                parts[index - 1] += " "
+        self.text = "".join(parts)
+        self.starts = [0, *itertools.accumulate(map(len, parts))]
+
+    def matches(self, candidates: list[tuple[Rule, Wording]]) -> list[Match]:
+        found: dict[int, Match] = {}
+        taken: dict[int, Rule] = {}
+        for rule, wording in candidates:
+            for hit in wording.pattern.finditer(self.text):
+                rows = range(self._row_at(hit.start()), self._row_at(hit.end() - 1) + 1)
+                if rows[0] in taken or not self._is_report(wording, hit, rows):
+                    continue
+                start, stop = self._unwrapped(rows)
+                if any(_outranks(taken[row], rule) for row in range(start, rows[0]) if row in taken):
+                    continue
+                message, below = self._squeezed(start, rows.stop), self._squeezed(rows.stop, stop)
+                if rule.applies(self._traceback(start) + message, below):
+                    taken.update(dict.fromkeys(rows, rule))
+                    size = requested_bytes(self._squeezed(rows[0], stop)) or requested_bytes(message)
+                    line, quote = self.rows[rows[0]].line, self._quote(rows, hit)
+                    found[rows[0]] = Match(rule, self._weight(rule, hit, rows[0]), line, quote, size)
+        return [found[index] for index in sorted(found) if index in self.own]
+
+    def _weight(self, rule: Rule, hit: re.Match[str], row: int) -> Weight:
+        survived = _SURVIVED.search(self.rows[row].prefix.lower() + self._lead_in(hit, row))
+        return max(rule.weight, Weight.WARNING) if survived else rule.weight
+
+    def _row_at(self, offset: int) -> int:
+        return bisect.bisect_right(self.starts, offset) - 1
+
+    def _squeezed(self, start: int, stop: int) -> str:
+        return self.text[self.starts[start] : self.starts[stop]]
+
+    def _lead_in(self, hit: re.Match[str], row: int) -> str:
+        return self.text[max(self.starts[row], hit.start() - 120) : hit.start()]
+
+    def _is_report(self, wording: Wording, hit: re.Match[str], rows: range) -> bool:
+        """Whether this says that something happened, unlike source code or advice with the same words."""
+        lead_in = self._lead_in(hit, rows[0])
+        if wording.text.startswith("^") and re.search(r"[a-z_'\"/=(,-]$", lead_in):
+            return False
+        if wording.capitalised not in "".join(self.rows[row].text for row in rows):
+            return False
+        if wording.text.endswith("$") and self.text[hit.end() : self.starts[rows.stop]].strip(". "):
+            return False
+        if any(not self._continues(row) for row in rows[1:]):
+            return False
+        return not self._is_source(rows[0]) and not _NO_EVENT.search(lead_in)
+
+    def _is_source(self, index: int) -> bool:
+        text = self.rows[index].text
+        follows_frame = index > 0 and text.startswith("  ") and self.rows[index - 1].text.lstrip().startswith('File "')
+        return follows_frame or any(kind.match(text) for kind in (_FRAME, _MARKED_SOURCE, _LISTING, _STATEMENT))
+
+    def _continues(self, index: int) -> bool:
+        """Whether the row could be the rest of the one above: that one was full, or had no room for its first word."""
+        above, row = self.rows[index - 1], self.rows[index]
+        needed = len(above.prefix + above.text) + 1 + len(row.text.lstrip().partition(" ")[0])
+        return needed >= max(_NARROWEST_WRAP, len(row.text)) and not _NEW_MESSAGE.match(row.text)
+
+    def _unwrapped(self, rows: range) -> tuple[int, int]:
+        """The bounds of the whole message. Rows above belong to it only if they lead back to a word of complaint."""
+        start, stop = rows.start, rows.stop
+        for above in reversed(range(max(0, start - _WRAPPED_ROWS), start)):
+            if not self._continues(above + 1) or self._is_source(above):
+                break
+            if _COMPLAINT.search(self._squeezed(above, above + 1)):
+                start = above
+        while stop < min(len(self.rows), rows.stop + _WRAPPED_ROWS) and self._continues(stop):
+            stop += 1
+        return start, stop
+
+    def _traceback(self, index: int) -> str:
+        """The innermost frames that the same rank printed above the row."""
+        frames: list[str] = []
+        for above in reversed(range(max(0, index - _TRACEBACK_ROWS), index)):
+            row = self.rows[above]
+            if row.rank != self.rows[index].rank or not row.text.strip(" ^~") or _LISTING.match(row.text):
+                continue
+            if _NEW_MESSAGE.match(row.text) or len(frames) == _INNERMOST_ROWS:
+                break
+            if self._is_in_frame(above):
+                frames.append(self._squeezed(above, above + 1))
+        return "".join(reversed(frames))
+
+    def _is_in_frame(self, index: int) -> bool:
+        if self._is_source(index) or _CALL.search(self.rows[index].text):
+            return True
+        above = self.rows[index - 1].text if index else ""
+        return bool(_FRAME.match(above) or (_CALL.search(above) and above.count("(") > above.count(")")))
+
+    def _quote(self, rows: range, hit: re.Match[str]) -> str:
+        text = self.rows[rows.start].prefix + " ".join(self.rows[row].text.strip() for row in rows)
+        if len(text) <= _LONGEST_QUOTE:
+            return text
+        visible = [offset for offset, char in enumerate(text) if not char.isspace()]
+        start = max(0, visible[min(hit.start() - self.starts[rows.start], len(visible) - 1)] - _LONGEST_QUOTE // 4)
+        stop = start + _LONGEST_QUOTE
+        return ("..." if start else "") + text[start:stop] + ("..." if stop < len(text) else "")

@@ -1,0 +1,191 @@
+"""What is remembered of a watched job, in the same space however long it runs, and what keeps growing in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from mmaptool.findings import Code
+from mmaptool.machine.limits.room import Level
+from mmaptool.machine.system.processes import DETAILED, ProcessUsage, TreeUsage
+from mmaptool.units import MiB
+
+MOST_POINTS = 256
+# Growth is judged on the run's second half, since the first has its start-up, cut into this many stretches.
+STRETCHES = 3
+SHORTEST_RUN = 1.5  # seconds
+LONGEST_START = 300.0  # seconds; a library that is loaded later, such as a compiled kernel, does not hide a leak
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`levels` holds the fullest for each code."""
+
+    seconds: float
+    usage: TreeUsage
+    levels: dict[Code, Level]
+
+
+def figures(sample: Snapshot) -> dict[str, int | None]:
+    """`ram` is all that cannot be reclaimed. Descriptors and mappings are those of the process with the most."""
+    usage, gpu = sample.usage, sample.levels.get(Code.GPU_OOM)
+    detail = {
+        "shared": usage.shared,
+        "shm": usage.shm,
+        "page_tables": usage.page_tables,
+        "file_backed": usage.file_backed,
+        "mappings": _most("mappings")(usage),
+    }
+    return {
+        "ram": usage.unreclaimable,
+        "private": usage.private,
+        **(detail if DETAILED else dict.fromkeys(detail)),
+        "descriptors": max((process.descriptors for process in usage.processes), default=0),
+        "processes": len(usage.processes),
+        "gpu": gpu.used if gpu else None,
+    }
+
+
+class Quantity(NamedTuple):
+    """Something that can leak. Less growth than `noise` is an allocator's or a pool's ordinary drift."""
+
+    name: str
+    code: Code
+    noise: int
+    of_process: Callable[[ProcessUsage], int] | None
+    of_tree: Callable[[TreeUsage], int]
+
+
+def _most(name: str) -> Callable[[TreeUsage], int]:
+    return lambda usage: max((getattr(process, name) for process in usage.processes), default=0)
+
+
+# File-backed pages, and the page tables that map them, grow in any scan and are no leak.
+QUANTITIES = (
+    Quantity("private memory", Code.HOST_OOM_KILL, 4 * MiB, lambda process: process.private, lambda tree: tree.private),
+    Quantity("/dev/shm", Code.SHM_FULL, 4 * MiB, None, lambda tree: tree.shm),
+    Quantity("shared memory", Code.HOST_OOM_KILL, 4 * MiB, None, lambda tree: tree.shared - tree.shm),
+    Quantity("open files", Code.OPEN_FILES, 16, lambda process: process.descriptors, _most("descriptors")),
+    Quantity("mappings", Code.MAP_COUNT, 256, lambda process: process.mappings, _most("mappings")),
+)
+
+
+@dataclass(frozen=True)
+class Leak:
+    """`process` is the one that grew most. `seconds_left` is until the limit, at this rate."""
+
+    what: str
+    code: Code
+    per_second: float
+    process: ProcessUsage | None
+    seconds_left: float | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "what": self.what,
+            "code": self.code.value,
+            "per_second": self.per_second,
+            "pid": self.process.pid if self.process else None,
+            "seconds_left": self.seconds_left,
+        }
+
+
+class History:
+    def __init__(self) -> None:
+        self.points: list[Snapshot] = []
+        self.peak: dict[str, int | None] = dict.fromkeys(figures(Snapshot(0.0, TreeUsage(), {})))
+        self.last: Snapshot | None = None
+        self._spacing = 0.0
+        # A job is starting until it has all its processes, and they all their libraries.
+        self._libraries, self._started = 0, 0.0
+
+    def add(self, sample: Snapshot) -> None:
+        if not sample.usage.processes:
+            return
+        self.last = sample
+        libraries = sum(process.libraries for process in sample.usage.processes)
+        if libraries > self._libraries and sample.seconds < LONGEST_START:
+            self._libraries, self._started = libraries, sample.seconds
+        for name, value in figures(sample).items():
+            if value is not None:
+                self.peak[name] = max(self.peak[name] or 0, value)
+        processes = tuple(replace(process, mapped_files=()) for process in sample.usage.processes)
+        self._keep(replace(sample, usage=replace(sample.usage, processes=processes)))
+        if len(self.points) > MOST_POINTS:
+            points, self.points = self.points, []
+            self._spacing = 2 * sample.seconds / MOST_POINTS
+            for point in points:
+                self._keep(point)
+
+    def _keep(self, sample: Snapshot) -> None:
+        """Of the samples in one slot of time the highest stays, so that no peak is lost from the chart."""
+        slot = self._spacing
+        if slot and self.points and self.points[-1].seconds // slot == sample.seconds // slot:
+            sample = max(sample, self.points.pop(), key=lambda point: point.usage.unreclaimable)
+        self.points.append(sample)
+
+    def growth(self) -> list[Leak] | None:
+        """What was still growing at the end, or None if the run was too short to tell."""
+        if not (stretches := self._stretches()):
+            return None
+        found = [growth for growth in map(self._growth_of, QUANTITIES) if growth]
+        # A lone sample in each stretch can show growth, but not that there is none.
+        return found if found or min(map(len, stretches)) > 1 else None
+
+    def _stretches(self) -> list[list[Snapshot]]:
+        end = self.points[-1].seconds if self.points else 0.0
+        late = [point for point in self.points if point.seconds >= end / 2]
+        if end < 2 * self._started + SHORTEST_RUN or len(late) < STRETCHES:
+            return []
+        return [
+            late[len(late) * index // STRETCHES : len(late) * (index + 1) // STRETCHES] for index in range(STRETCHES)
+        ]
+
+    def _growth_of(self, quantity: Quantity) -> Leak | None:
+        """Medians pass over the rise and fall of each batch, and over a last sample taken as the job shut down."""
+        marks = [_median(stretch, quantity.of_tree) for stretch in self._stretches()]
+        values = [quantity.of_tree(mark.usage) for mark in marks]
+        total = values[-1] - values[0]
+        # One step, such as a model being loaded, is not growth: every stretch must add a fair part.
+        if total < quantity.noise or min(after - before for before, after in pairwise(values)) < total / 5:
+            return None
+        if total < _scatter(self._stretches(), marks, quantity.of_tree):
+            return None
+        rate = total / (marks[-1].seconds - marks[0].seconds)
+        top = max(self._stretches()[-1], key=lambda point: quantity.of_tree(point.usage))
+        code = Code.COMMIT_LIMIT if _commit_binds(top, quantity.code) else quantity.code
+        level = top.levels.get(code)
+        left = max(level.limit - level.used, 0) / rate if level else None
+        return Leak(quantity.name, code, rate, _grown_most(marks[0], marks[-1], quantity), left)
+
+
+def _median(stretch: list[Snapshot], value: Callable[[TreeUsage], int]) -> Snapshot:
+    return sorted(stretch, key=lambda point: value(point.usage))[len(stretch) // 2]
+
+
+def _scatter(stretches: list[list[Snapshot]], marks: list[Snapshot], value: Callable[[TreeUsage], int]) -> float:
+    """Four times a typical sample's distance from the trend. Noise alone seldom lifts a median so far."""
+    first, last = marks[0], marks[-1]
+    slope = (value(last.usage) - value(first.usage)) / (last.seconds - first.seconds)
+    misses = sorted(
+        abs(value(point.usage) - value(first.usage) - slope * (point.seconds - first.seconds))
+        for stretch in stretches
+        for point in stretch
+    )
+    return 4 * misses[len(misses) // 2]
+
+
+def _commit_binds(sample: Snapshot, code: Code) -> bool:
+    commit, ram = sample.levels.get(Code.COMMIT_LIMIT), sample.levels.get(Code.HOST_OOM_KILL)
+    if code is not Code.HOST_OOM_KILL or not commit:
+        return False
+    return not ram or commit.limit - commit.used < ram.limit - ram.used
+
+
+def _grown_most(first: Snapshot, last: Snapshot, quantity: Quantity) -> ProcessUsage | None:
+    if not (value := quantity.of_process):
+        return None
+    before = {process.pid: value(process) for process in first.usage.processes}
+    return max(last.usage.processes, key=lambda process: value(process) - before.get(process.pid, 0))

@@ -1,0 +1,83 @@
+"""What /dev/shm itself tells of a watched job: the batches that it was refused, and who else fills it."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from mmaptool.machine.limits.needs import BatchQueue
+from mmaptool.machine.limits.room import Level
+from mmaptool.machine.system import linux
+from mmaptool.machine.system.processes import ProcessTree
+from mmaptool.machine.system.segments import ShmSegment, list_segments
+from mmaptool.units import format_size
+
+_TORCH_SEGMENT = re.compile(r"torch_(\d+)_\d+(?:_\d+)?")
+_MOST_NAMED = 3
+
+
+@dataclass
+class ShmClues:
+    """`refused` has the maker and the size of each segment that got no room. `others` words who else holds most."""
+
+    refused: dict[str, tuple[int, int]] = field(default_factory=dict)
+    others: str | None = None
+    _since: float = field(default_factory=time.time)
+    _empty: set[str] = field(default_factory=set)
+
+    def look(self, folder: str, level: Level, tree: ProcessTree, *, has_ended: bool) -> None:
+        """torch sizes a segment and then asks for its pages. If it is refused, the empty file stays behind."""
+        empty = {}
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if (name := _TORCH_SEGMENT.fullmatch(entry.name)) and entry.name not in self.refused:
+                    with suppress(FileNotFoundError):
+                        status, maker = entry.stat(), int(name[1])
+                        is_new_and_empty = status.st_mtime >= self._since and status.st_size and not status.st_blocks
+                        if is_new_and_empty and (not psutil.pid_exists(maker) or maker in tree.pids()):
+                            empty[entry.name] = maker, status.st_size
+        # One that is seen only once may be just about to get its pages.
+        self.refused |= {name: found for name, found in empty.items() if has_ended or name in self._empty}
+        self._empty = set(empty)
+        if (level.is_near or self.refused) and self.others is None and folder == linux.SHM:
+            self.others = self._name_others(level, tree.pids(), has_ended)
+
+    @property
+    def makers(self) -> int:
+        return len({maker for maker, _ in self.refused.values()})
+
+    def need(self, processes: int) -> int | None:
+        """Of a loader whose batches are the largest segment refused, if all processes but one are its workers."""
+        if not self.refused:
+            return None
+        sizes = [size for _, size in self.refused.values()]
+        return max(BatchQueue((max(sizes),), max(processes - 1, self.makers)).shm, sum(sizes))
+
+    def describe_refusal(self) -> str:
+        largest = format_size(max(size for _, size in self.refused.values()))
+        return f"torch found no room in /dev/shm for a tensor of {largest}. A loader may then wait for it for ever."
+
+    def _name_others(self, level: Level, pids: Collection[int], has_ended: bool) -> str:
+        def is_others(segment: ShmSegment) -> bool:
+            if segment.holders:
+                return segment.holders.keys().isdisjoint(pids)
+            is_older = segment.status is not None and segment.status.st_mtime < self._since
+            return is_older or not (has_ended or _TORCH_SEGMENT.fullmatch(segment.name))
+
+        theirs = []
+        with suppress(OSError):
+            theirs = [each for each in list_segments()[0] if each.kind != "memfd" and each.used and is_others(each)]
+        if 2 * (held := sum(segment.used for segment in theirs)) <= level.used:
+            return ""
+        return f"{format_size(held)} of it is not the job's: {'; '.join(map(_describe, theirs[:_MOST_NAMED]))}."
+
+
+def _describe(segment: ShmSegment) -> str:
+    holder = next((f"{name} (pid {pid})" for pid, name in segment.holders.items()), "no process that can be seen")
+    return f"{segment.name}, {format_size(segment.used)}, held by {holder}"

@@ -1,0 +1,209 @@
+"""Samples a job's whole process tree while it runs, and reports its peaks, its leaks and its cause of death."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from mmaptool.diagnosis.watch.history import History, Leak, Snapshot, figures
+from mmaptool.diagnosis.watch.jobs import Attached, Command
+from mmaptool.diagnosis.watch.postmortem import Postmortem, Sightings, describe
+from mmaptool.errors import UsageError
+from mmaptool.findings import Code, Finding
+from mmaptool.machine.limits.room import JobGauge, Level
+from mmaptool.machine.system import gpu
+from mmaptool.machine.system.probe import host
+from mmaptool.machine.system.processes import ProcessTree, measure
+
+SHORTEST_TICK, LONGEST_TICK = 0.02, 0.2  # seconds between readings of /dev/shm
+LONGEST_PAUSE = 2.0  # between samples, while they are cheap
+# Of one core: for exact samples, whose cost grows with the job's memory, and as much for quick ones between them.
+SAMPLING_SHARE = 0.005
+# Seconds of a share which may be spent ahead, so that a job's first moments are seen closely.
+CREDIT = 8.0
+CHEAP_SAMPLE = 0.03  # seconds
+# Until then, growth is more likely the loading of data than something to interrupt for.
+LEAK_WARNING_AFTER = 600.0
+
+
+@dataclass(frozen=True)
+class WatchReport:
+    """`status` is None for a process that was attached to, and `stopped_by` the signal that ended the watching."""
+
+    status: int | None
+    stopped_by: int
+    seconds: float
+    peak: dict[str, int | None]
+    timeline: list[dict[str, Any]]
+    growth: list[Leak] | None
+    findings: list[Finding]
+    remark: str | None
+    cpu_seconds: float
+    finished: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "exit_code": self.status,
+            "finished": self.finished,
+            "seconds": round(self.seconds, 3),
+            "peak": self.peak,
+            "findings": [finding.to_dict() for finding in self.findings],
+            "growth": None if self.growth is None else [growth.to_dict() for growth in self.growth],
+            "timeline": self.timeline,
+            "cpu_seconds": round(self.cpu_seconds, 4),
+        }
+
+
+Save = Callable[[WatchReport], None]
+
+
+def watch_command(
+    words: Sequence[str], warn: Callable[[str], None], save: Save | None, *, stdout: int | None = None
+) -> WatchReport:
+    """Run a command to its end. Call it from the main thread, since it takes over signals.
+
+    `save` is given the report as it stands every so often, since watch may be killed along with the job.
+    """
+    with ExitStack() as resources:
+        return _Watcher(warn, save, resources).run(Command(words, resources, stdout=stdout))
+
+
+def watch_process(pid: int, warn: Callable[[str], None], save: Save | None) -> WatchReport:
+    """Follow a running process until it ends, or until Ctrl-C."""
+    with ExitStack() as resources:
+        job = Attached(pid, resources)
+        if not measure([pid]).processes:
+            raise UsageError(f"the memory of process {pid} cannot be read", "run watch as the user who owns it")
+        return _Watcher(warn, save, resources).run(job)
+
+
+def _pids(sample: Snapshot | None) -> set[int]:
+    return {process.pid for process in sample.usage.processes} if sample else set()
+
+
+def _pause(seconds: float) -> float:
+    return min(seconds / 8, max(seconds / 50, LONGEST_TICK), LONGEST_PAUSE)
+
+
+@dataclass
+class _Pace:
+    """Spaces a task out so that it takes `share` of one core."""
+
+    share: float
+    due: float = 0.0
+    paid_until: float = -CREDIT
+    last_cost: float = 0.0
+
+    def run_if_due(self, task: Callable[[], None], now: float) -> bool:
+        if now < self.due:
+            return False
+        before = time.process_time()
+        task()
+        cost = time.process_time() - before
+        # A cost that does not recur, such as that of finding a new cgroup, must not leave the job long unseen.
+        self.paid_until = max(self.paid_until, now - CREDIT) + min(cost, 2 * self.last_cost) / self.share
+        self.due, self.last_cost = max(self.paid_until, now + _pause(now)), cost
+        return True
+
+
+class _Watcher:
+    """Made before a command starts, so that the host's room and its count of kills are without the job."""
+
+    def __init__(self, warn: Callable[[str], None], save: Save | None, resources: ExitStack) -> None:
+        self.warn, self.gauge, self.history, self.evidence = warn, JobGauge(host()), History(), Sightings()
+        self.evidence.kills.read(None, 0.0)
+        if self.gauge.host.gpus:
+            with suppress(OSError):
+                resources.enter_context(gpu.session())
+        self.exact, self.quick = _Pace(SAMPLING_SHARE), _Pace(SAMPLING_SHARE)
+        self.save, self.saving = save, _Pace(SAMPLING_SHARE / 2)
+        self.warned: set[Code | str] = set()
+        self.started, self.cpu_at_start = time.monotonic(), time.process_time()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def run(self, job: Command | Attached) -> WatchReport:
+        self.job, self.tree = job, ProcessTree(job.pid)
+        is_running = True
+        while is_running:
+            self._sample_if_due()
+            is_running = self.job.runs_on(min(max(self.seconds / 10, SHORTEST_TICK), LONGEST_TICK))
+            self._look_at_shm(has_ended=not is_running)
+            if is_running:
+                self.saving.run_if_due(self._save, self.seconds)
+        self.evidence.kills.read(self.gauge.group, self.seconds)
+        return self._report(finished=True)
+
+    def _look_at_shm(self, *, has_ended: bool) -> None:
+        if level := self.gauge.shm_level():
+            clues = self.evidence.shm
+            clues.look(self.gauge.shm_folder, level, self.tree, has_ended=has_ended)
+            fullest = self.evidence.fullest.get(Code.SHM_FULL)
+            # A loader may die within moments of its first batches, and between two samples.
+            if not has_ended and (clues.refused or (fullest and level.used > fullest.used)):
+                self.evidence.most_processes = max(self.evidence.most_processes, len(self.tree.pids()))
+            self._note(level)
+            if clues.refused and not has_ended:
+                self._warn_once("refused", f"{Code.SHM_FULL}: {clues.describe_refusal()} {level}.")
+
+    def _save(self) -> None:
+        if self.save:
+            self.save(self._report(finished=False))
+
+    def _sample_if_due(self) -> None:
+        exact, quick, before, now = self.exact, self.quick, self.history.last, self.seconds
+        if exact.run_if_due(lambda: self._sample(None), now):
+            quick.due = max(quick.due, now + _pause(now))
+        elif quick.run_if_due(lambda: self._sample(before), now):
+            # However slow the machine, a job is never unseen for more than a third of its life.
+            quick.due = min(quick.due, now + max(now / 2, LONGEST_PAUSE))
+            if _pids(self.history.last) - _pids(before) and exact.last_cost < CHEAP_SAMPLE:
+                # Only an exact sample tells what a new worker has of its own. The cost is paid back afterwards.
+                exact.due = min(exact.due, now + now / 4)
+
+    def _sample(self, since: Snapshot | None) -> None:
+        seconds, usage = self.seconds, self.tree.measure(since.usage if since else None)
+        sample = Snapshot(seconds, usage, self.gauge.levels(usage))
+        self.history.add(sample)
+        self.evidence.kills.read(self.gauge.group, sample.seconds)
+        self.evidence.most_processes = max(self.evidence.most_processes, len(usage.processes))
+        self.evidence.most_shm = max(self.evidence.most_shm, usage.shm_promised)
+        for level in sample.levels.values():
+            if level.code != Code.SHM_FULL:
+                self._note(level)
+        if sample.seconds > LEAK_WARNING_AFTER:
+            for growth in self.history.growth() or ():
+                self._warn_once(growth.what, describe(growth))
+
+    def _note(self, level: Level) -> None:
+        self.evidence.note(level, self.seconds)
+        if level.is_near:
+            others = self.evidence.shm.others if level.code == Code.SHM_FULL else None
+            self._warn_once(level.code, f"near a limit ({level.code}): {level}" + (f". {others}" if others else ""))
+
+    def _warn_once(self, key: Code | str, message: str) -> None:
+        if key not in self.warned:
+            self.warned.add(key)
+            self._save()
+            self.warn(message)
+
+    def _report(self, *, finished: bool) -> WatchReport:
+        history, growth, seconds = self.history, self.history.growth(), self.seconds
+        postmortem = Postmortem(self.job.status, seconds, self.gauge.host, history.last, self.evidence, growth or [])
+        return WatchReport(
+            status=self.job.status,
+            stopped_by=self.job.stopped_by if isinstance(self.job, Attached) else 0,
+            seconds=seconds,
+            peak=history.peak,
+            timeline=[{"seconds": round(point.seconds, 3), **figures(point)} for point in history.points],
+            growth=growth,
+            findings=postmortem.findings(),
+            remark=postmortem.remark(),
+            cpu_seconds=time.process_time() - self.cpu_at_start,
+            finished=finished,
+        )

@@ -1,0 +1,1 @@
+"""Paths, local or remote, and locks on them."""

@@ -1,0 +1,186 @@
+"""S3 and GCS, through pyarrow.fs, which signs, pages and retries.
+
+Both show a finished write to every later read and listing, and replace an object whole. pyarrow offers no conditional
+write, so nothing here or above relies on one.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import datetime
+import os
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs
+
+from mmaptool.errors import RemoteError
+from mmaptool.files.remote.service import Entry, RemoteObject, WritableService
+from mmaptool.units import GiB, MiB
+
+PART_BYTES = 10 * MiB  # of pyarrow's uploads to S3. A write of this size is sent without being copied
+_LARGEST_COPY = 5 * GiB  # that S3 makes in one request, which is the only way that pyarrow asks
+_ATTEMPTS, _FIRST_WAIT = 9, 0.05  # the waits double: about 13 s in all
+_GCS_PATIENCE = datetime.timedelta(seconds=30)  # its default is 15 minutes, for a wrong address too
+_GCS_OPEN_FILES = 32
+_CONNECT_SECONDS, _STALL_SECONDS = 10, 30  # the defaults, 1 and 3, suit only a machine in the bucket's own region
+
+
+class Bucket(WritableService):
+    def __init__(self, root: str) -> None:
+        """`root` is like s3://bucket."""
+        self._root, self._is_known_to_exist = root, False
+        with self.failures("reach", root):
+            self._files = self._connect()
+
+    @abstractmethod
+    def _connect(self) -> Any: ...
+
+    @abstractmethod
+    def _find(self, url: str) -> RemoteObject:
+        """Raises FileNotFoundError."""
+
+    def find(self, url: str) -> RemoteObject | None:
+        if url != self._root:
+            with suppress(FileNotFoundError), self.failures("read", url):
+                return self._find(url)
+        self._require_bucket()
+        return None
+
+    def _read(self, url: str, open_file: Callable[[], Any], start: int, stop: int) -> bytes:
+        with self.failures("read", url):
+            return bytes(open_file().read_at(stop - start, start))
+
+    def is_folder(self, url: str) -> bool:
+        self._require_bucket()
+        with self.failures("list", url):
+            return url == self._root or self._files.get_file_info(_key(url)).type == pa.fs.FileType.Directory
+
+    def _require_bucket(self) -> None:
+        """Credentials that are confined to a prefix may not ask."""
+        if not self._is_known_to_exist:
+            with suppress(OSError):
+                if self._files.get_file_info(_key(self._root)).type == pa.fs.FileType.NotFound:
+                    raise RemoteError(f"the bucket {self._root} does not exist", "check its name, or create it")
+            self._is_known_to_exist = True
+
+    def entries(self, folder: str, *, recursive: bool) -> Mapping[str, Entry]:
+        key = _key(folder)
+        with self.failures("list", folder):
+            found = self._files.get_file_info(pa.fs.FileSelector(key, allow_not_found=True, recursive=recursive))
+        named = ((each.path[len(key) :].strip("/"), each) for each in found)
+        return {
+            name: Entry(each.size, each.mtime_ns or 0) if each.is_file else Entry(None) for name, each in named if name
+        }
+
+    def put(self, url: str, chunks: Iterable[Any], in_flight: int) -> None:
+        # Ctrl-C reaches only the main thread, where it could drop a stream before `_put` has hold of it.
+        thread = ThreadPoolExecutor(1, "upload")
+        try:
+            thread.submit(self._put, url, chunks, in_flight).result()
+        finally:
+            thread.shutdown(wait=False)
+
+    def _put(self, url: str, chunks: Iterable[Any], in_flight: int) -> None:
+        with self.failures("write", url):
+            stream = self._files.open_output_stream(_key(url), compression=None)
+        try:
+            for number, chunk in enumerate(chunks, 1):
+                with self.failures("write", url):
+                    stream.write(pa.py_buffer(chunk))
+                    del chunk
+                    if number % in_flight == 0:  # parts are sent in the background, and would pile up in memory
+                        stream.flush()
+            with self.failures("write", url):
+                stream.flush()
+                stream.close()
+        except BaseException:
+            # pyarrow cannot abort an upload, and publishes what it has when the stream is freed. So it never is.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))
+            raise
+
+    def promote(self, source: RemoteObject, source_url: str, url: str, *, keep: bool) -> None:
+        with self.failures("write", url):
+            self._files.copy_file(_key(source_url), _key(url))
+
+    def remove(self, url: str) -> None:
+        with suppress(FileNotFoundError), self.failures("delete", url):
+            self._files.delete_file(_key(url))
+
+    def remove_tree(self, folder: str) -> None:
+        if self.is_folder(folder):
+            with suppress(FileNotFoundError), self.failures("delete", folder):
+                self._files.delete_dir(_key(folder))
+
+
+class S3Bucket(Bucket):
+    hint = "check the credentials (AWS_ACCESS_KEY_ID or AWS_PROFILE), AWS_ENDPOINT_URL and the network, and try again"
+
+    def _connect(self) -> Any:
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or None
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+        self._attempts = int(os.environ.get("AWS_MAX_ATTEMPTS") or _ATTEMPTS)
+        # A small object then takes one request, and not three.
+        newer = {"allow_delayed_open": True} if int(pa.__version__.split(".")[0]) >= 21 else {}
+        return pa.fs.S3FileSystem(
+            endpoint_override=endpoint,
+            region=region if endpoint else pa.fs.resolve_s3_region(_key(self._root)),
+            retry_strategy=pa.fs.AwsDefaultS3RetryStrategy(max_attempts=self._attempts),
+            connect_timeout=_CONNECT_SECONDS,
+            request_timeout=_STALL_SECONDS,
+            **newer,
+        )
+
+    def _find(self, url: str) -> RemoteObject:
+        """A listing's times are in whole seconds, so the ETag is worth a request."""
+        file = self._files.open_input_file(_key(url))
+        etag = file.metadata().get("ETag")
+        return RemoteObject(file.size(), etag and etag.decode(), partial(self._read, url, lambda: file))
+
+    def _read(self, url: str, open_file: Callable[[], Any], start: int, stop: int) -> bytes:
+        """pyarrow puts an error's text in the buffer meant for the data. If it does not fit, it makes no retry."""
+        for attempt in range(self._attempts - 1):
+            try:
+                return super()._read(url, open_file, start, stop)
+            except RemoteError as error:
+                if "Failed to flush response stream" not in error.cause:  # it has no class or code of its own
+                    raise
+            time.sleep(_FIRST_WAIT * 2 ** min(attempt, _ATTEMPTS))
+        return super()._read(url, open_file, start, stop)
+
+    def promote(self, source: RemoteObject, source_url: str, url: str, *, keep: bool) -> None:
+        if source.size <= _LARGEST_COPY:
+            return super().promote(source, source_url, url, keep=keep)
+        starts = range(0, source.size, PART_BYTES)
+        return self.put(url, (source.read(start, min(start + PART_BYTES, source.size)) for start in starts), 1)
+
+
+class GcsBucket(Bucket):
+    hint = "check the credentials (GOOGLE_APPLICATION_CREDENTIALS) and the network, and try again"
+
+    def _connect(self) -> Any:
+        options: dict[str, Any] = {}
+        if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
+            scheme, _, address = emulator.rstrip("/").rpartition("://")
+            options = {"anonymous": True, "scheme": scheme or "http", "endpoint_override": address}
+        files = pa.fs.GcsFileSystem(retry_time_limit=_GCS_PATIENCE, **options)
+        # An open file ties up a connection, on which pyarrow begins a download that it never reads. So few stay open.
+        self._open = lru_cache(_GCS_OPEN_FILES)(lambda key, version: files.open_input_file(key))
+        return files
+
+    def _find(self, url: str) -> RemoteObject:
+        """Its time is when this version was made, to the millisecond."""
+        if not (found := self._files.get_file_info(_key(url))).is_file:
+            raise FileNotFoundError
+        version = str(found.mtime_ns)
+        return RemoteObject(found.size, version, partial(self._read, url, partial(self._open, _key(url), version)))
+
+
+def _key(url: str) -> str:
+    return url.partition("://")[2]

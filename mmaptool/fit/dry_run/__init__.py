@@ -1,0 +1,1 @@
+"""`dry-run`: tries a plan out in real processes."""

@@ -1,0 +1,278 @@
+"""Each layout's Dataset, made with the calls that a user's code would make, and with every page touched.
+
+On most systems, allocating memory proves nothing until then.
+"""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.shared_memory import SharedMemory
+from typing import IO, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmaptool.errors import MmaptoolError
+from mmaptool.findings import Code
+from mmaptool.fit import costs
+from mmaptool.fit.inside.child import checkpoint, emit, meet, rank, scratch, step
+from mmaptool.fit.plan.workload import Data, Workload
+from mmaptool.fit.supervision import gauge
+from mmaptool.machine.limits.needs import pinned_block
+from mmaptool.units import MiB, TiB, format_size
+
+Bytes = NDArray[np.uint8]
+
+# What one page of page tables maps. One touch in each is enough to make them all.
+SPAN = mmap.PAGESIZE**2 // costs.PAGE_TABLE_ENTRY
+_serials = itertools.count()
+
+
+def claim(size: int, *, shm: bool = False) -> None:
+    """Stop the run, rather than start to fill `size` bytes that are not there. Trying would only hurt others."""
+    rooms = {Code.SHM_FULL: gauge.shm_room() if shm else None, Code.HOST_OOM_KILL: gauge.ram_room()}
+    for code, room in rooms.items():
+        if room is not None and size > room:
+            emit(stopped={"code": code.value, "wanted": size, "room": room})
+            sys.exit(1)
+
+
+def filled(size: int) -> Bytes:
+    return fill(np.empty(size, np.uint8))
+
+
+def fill(array: Bytes, *, shm: bool = False) -> Bytes:
+    claim(array.nbytes, shm=shm)
+    return touch(array)
+
+
+def touch(array: Bytes) -> Bytes:
+    array[:: mmap.PAGESIZE] = 1
+    return array
+
+
+@contextmanager
+def address_space(size: int) -> Iterator[None]:
+    """Stands in for the mapping of the file that shared memory is filled from."""
+    if sys.platform == "win32" or not size:
+        yield
+    else:
+        with mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ):
+            yield
+            checkpoint()
+
+
+def make_page_tables(array: Bytes) -> None:
+    array[::SPAN].sum()
+
+
+def segment_name(label: str = "") -> str:
+    return f"{scratch().name}-{label or f'{os.getpid():x}-{next(_serials):x}'}"
+
+
+def view(segment: SharedMemory) -> Bytes:
+    return np.ndarray(segment.size, np.uint8, segment.buf)
+
+
+def new_segment(size: int, label: str = "") -> SharedMemory:
+    segment = SharedMemory(segment_name(label), create=True, size=max(size, 1))
+    fill(view(segment), shm=True)
+    return segment
+
+
+_FSCTL_SET_SPARSE = 0x900C4
+_LARGEST_STAND_IN = 8 * TiB  # ext4 and NTFS allow a file 16
+
+
+def paths_to_map(data: Data) -> list[str]:
+    """One stand-in, mapped many times, takes as many descriptors, mappings and page tables as many files would."""
+    if data.paths:
+        return list(data.paths)
+    path = scratch() / "stand-in.bin"
+    pieces = max(-(-data.largest_file // _LARGEST_STAND_IN), 1)
+    if rank() == 0:
+        row = max(sum(data.row_parts), 1)
+        size = max(-(-data.largest_file // (pieces * row)), 1) * row
+        step(f"making a sparse file of {format_size(size)}")
+        try:
+            with path.open("wb") as file:
+                _make_sparse(file)
+                file.seek(size - 1)
+                file.write(b"\0")
+        except OSError as error:
+            raise MmaptoolError(f"{scratch().parent} cannot hold it (error {error.errno}); try more --files") from None
+        where = ", in a tmpfs, whose pages count as RAM" * gauge.is_in_memory(scratch())
+        emit(note=f"a sparse file stood in for the data{where}")
+    meet("stand-in")
+    return [str(path)] * (data.files * pieces)
+
+
+def _make_sparse(file: IO[bytes]) -> None:
+    """NTFS would otherwise write out all the zeros."""
+    if sys.platform == "win32":
+        import ctypes
+        import msvcrt
+
+        handle, returned = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), ctypes.byref(ctypes.c_ulong())
+        if not ctypes.windll.kernel32.DeviceIoControl(handle, _FSCTL_SET_SPARSE, None, 0, None, 0, returned, None):
+            raise ctypes.WinError()
+
+
+def map_file(path: str, mode: Literal["r", "c"]) -> Bytes:
+    """Neither mode opens the file for writing."""
+    array = np.memmap(path, np.uint8, mode)
+    if sys.platform != "win32" and isinstance(array.base, mmap.mmap):
+        array.base.madvise(mmap.MADV_RANDOM)  # or each touch would read its neighbourhood from disk
+    return array
+
+
+class StandInDataset:
+    """Each process that reads it first opens what is not `held` already, and touches all of it, as an epoch would."""
+
+    def __init__(self, work: Workload, held: Sequence[Any] = (), opener: Callable[[], list[Any]] = list) -> None:
+        self.held, self.opener = held, opener
+        self.sample_parts = work.sample_parts
+        self.opened: list[Any] = []
+        self.reader = 0
+        self.last = _Arrival(work.loader.workers)
+
+    def __getitem__(self, _index: int) -> tuple[Bytes, ...]:
+        self.open()
+        return tuple(np.ones(size, np.uint8) for size in self.sample_parts)
+
+    def open(self) -> None:
+        if self.reader != os.getpid():
+            self.reader, self.opened = os.getpid(), self.opener()
+            for part in (*self.held, *self.opened):
+                _touch(part)
+
+
+class _Arrival:
+    """Measures the run as the last worker unpickles it, which is when the most copies of the data exist."""
+
+    def __init__(self, workers: int) -> None:
+        self.unsent = workers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.unsent -= 1
+        if self.unsent:
+            return int, ()
+        # The padding is more than a pipe holds, so the sender still has its buffer.
+        return tuple, ([_Checkpoint(), bytes(MiB)],)
+
+
+class _Checkpoint:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return checkpoint, ("pickled",)
+
+
+def _touch(part: Any) -> None:
+    if isinstance(part, SharedMemory):
+        make_page_tables(view(part))
+    elif hasattr(part, "fields"):
+        for name in part.fields:
+            _touch_field(part[name])
+    elif not getattr(part, "is_cuda", False):
+        make_page_tables(np.asarray(part))
+
+
+def _touch_field(field: Any) -> None:
+    sizes = [getattr(field[row], "nbytes", 1) for row in range(min(len(field), 16))]
+    stride = max(SPAN * len(sizes) // max(sum(sizes), 1), 1)
+    for row in range(0, len(field), stride):
+        if isinstance(values := field[row], np.ndarray) and values.size:
+            values.flat[:: max(SPAN // values.itemsize, 1)]
+
+
+def build_dataset(work: Workload, source: dict[str, Any] | None, *, has_torch: bool) -> StandInDataset:
+    data, name = work.data, work.layout.name
+    paths = paths_to_map(data) if work.layout.home == "files" else []
+    step(f"{'mapping' if paths else 'allocating'} {format_size(data.size)} of data")
+    if name in ("mmap", "mmap-copy"):
+        return StandInDataset(work, opener=partial(_map_all, paths, "r" if name == "mmap" else "c"))
+    if name == "mmap-held":
+        return StandInDataset(work, _map_all(paths, "r"))
+    if name == "mmaptool":
+        return StandInDataset(work, [_open_with_mmaptool(data, paths, source)])
+    if name == "ram":
+        return StandInDataset(work, [filled(data.size)])
+    if name == "shared-array":
+        from mmaptool.machine.shm.arrays import shared_array
+
+        with address_space(data.largest_file):
+            # It takes its pages at once, or refuses, so there is nothing left to claim.
+            return StandInDataset(work, [touch(shared_array((max(data.size, 1),), "uint8"))])
+    if name == "python-shm":
+        return _attached_by_name(work)
+    if name == "torch-shm":
+        return StandInDataset(work, _shared_by_copying(data, has_torch))
+    return StandInDataset(work, _upload(data, has_torch))
+
+
+def _map_all(paths: list[str], mode: Literal["r", "c"]) -> list[Bytes]:
+    return [map_file(path, mode) for path in paths]
+
+
+def _open_with_mmaptool(data: Data, paths: list[str], source: dict[str, Any] | None) -> Any:
+    from mmaptool.reading import opening
+
+    source = dict(source or {"paths": paths, "dtype": "uint8", "row_shape": (max(sum(data.row_parts), 1),)})
+    return opening.open(source.pop("paths"), **source)
+
+
+_own_segments: list[SharedMemory] = []  # on Windows a segment ends with its last handle
+
+
+def _attached_by_name(work: Workload) -> StandInDataset:
+    if rank() == 0:
+        with address_space(work.data.largest_file):
+            _own_segments.append(new_segment(work.data.size, "data"))
+    meet("segment")
+    return StandInDataset(work, opener=partial(_attach, segment_name("data")))
+
+
+def _attach(name: str) -> list[SharedMemory]:
+    return _own_segments or [SharedMemory(name)]
+
+
+def _file_sizes(data: Data) -> list[int]:
+    return [(data.size + number) // data.files for number in range(data.files)]
+
+
+def _shared_by_copying(data: Data, has_torch: bool) -> list[Any]:
+    arrays = np.split(filled(data.size), np.cumsum(_file_sizes(data))[:-1])
+    step(f"copying {format_size(data.size)} to shared memory")
+    claim(data.size, shm=True)
+    if has_torch:
+        import torch
+
+        shared: list[Any] = [torch.from_numpy(array).share_memory_() for array in arrays]
+    else:
+        shared = [new_segment(array.size) for array in arrays]
+    checkpoint("shared")
+    return shared
+
+
+def _upload(data: Data, has_torch: bool) -> list[Any]:
+    """One file at a time and through a pinned buffer, as cupy.load does."""
+    file, buffer_size = filled(data.largest_file), pinned_block(data.largest_file)
+    if has_torch:
+        import torch
+
+        if torch.cuda.is_available():
+            step(f"moving {format_size(data.size)} to the GPU")
+            claim(buffer_size)
+            buffer = torch.from_numpy(file).pin_memory()
+            uploaded = [buffer[:size].cuda() for size in _file_sizes(data)]
+            checkpoint("uploaded")
+            return uploaded
+    emit(note="no GPU could be used, so only the host's side of the upload was tried")
+    _buffer = filled(buffer_size)
+    checkpoint("uploaded")
+    return []

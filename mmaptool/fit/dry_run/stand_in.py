@@ -1,0 +1,171 @@
+"""The dry run's child: one rank of a training job, with everything but the training.
+
+Where torch is not installed, plain processes make the same copies and shared batches.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import mmap
+import multiprocessing
+import signal
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import wait
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any, cast
+
+import numpy as np
+import psutil
+
+from mmaptool.fit.dry_run.layouts import SPAN, Bytes, StandInDataset, build_dataset, claim, filled, new_segment
+from mmaptool.fit.inside.child import checkpoint, emit, emit_error, rank, report_thread_errors, run_child, step
+from mmaptool.fit.plan import demand
+from mmaptool.fit.plan.workload import Workload
+from mmaptool.units import MiB, format_count, format_size
+
+_PYTHON_WITH_NUMPY = 22 * MiB  # private memory, measured
+_held: list[Any] = []  # until the run has been measured
+
+
+def main(task: dict[str, Any]) -> None:
+    step("importing numpy and torch")
+    warnings.simplefilter("ignore")
+    work, has_torch = Workload.from_fields(task["workload"]), importlib.util.find_spec("torch") is not None
+    pinned = 0 if has_torch and _start_torch() else task["pinned"]
+    ballast = 0 if has_torch else task["torch_size"] - _PYTHON_WITH_NUMPY
+    if pinned:
+        emit(note="torch has no CUDA here, so ordinary memory stood in for pinned memory")
+    if ballast:
+        emit(note="torch is not installed, so ballast stood in for it, and plain processes for its DataLoader")
+    step(f"setting {format_size(work.reserve)} aside")
+    _held.append(filled(work.reserve + pinned + ballast))
+    dataset = build_dataset(work, task["source"], has_torch=has_torch)
+    if work.layout.home == "gpu":
+        for tensor in dataset.held if work.loader.pin_memory else ():
+            tensor[:1].pin_memory()
+        return
+    _announce_start(work)
+    if has_torch:
+        _load_with_torch(dataset, work)
+    else:
+        _load_without_torch(dataset, work, ballast)
+
+
+def _start_torch() -> bool:
+    """Import torch and start CUDA, as a training script would. Returns whether there is CUDA."""
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank() % torch.cuda.device_count())
+        torch.zeros(1, device="cuda")
+    return torch.cuda.is_available()
+
+
+def _load_with_torch(dataset: StandInDataset, work: Workload) -> None:
+    """Passes batches through torch's own DataLoader until its queue is full."""
+    from torch.utils.data import DataLoader
+
+    loader = work.loader
+    options: dict[str, Any] = {"num_workers": loader.workers, "pin_memory": loader.pin_memory}
+    if loader.workers:
+        options |= {"prefetch_factor": loader.prefetch, "multiprocessing_context": loader.start_method}
+        options["worker_init_fn"] = report_thread_errors
+    # Every worker makes a batch that is received, and the rest fill the queue.
+    in_flight = work.queue().length
+    received = min(loader.workers, in_flight - 2) + 2
+    rows = _sample_rows(work, (received + in_flight - 2) * work.batch_samples)
+    batches = iter(DataLoader(cast(Any, dataset), sampler=rows, batch_size=work.batch_samples, **options))
+    step("passing batches")
+    # A loop holds the last batch until the next one has arrived.
+    recent: list[Any] = []
+    for _ in range(received):
+        del recent[:-1]
+        recent.append(next(batches))
+    _await_idle_workers()
+    checkpoint("training")
+    # A batch that a worker failed to make waits in the queue, and raises only when it is taken.
+    recent.clear()
+    deque(batches, maxlen=0)
+
+
+def _announce_start(work: Workload) -> None:
+    workers = f"starting {format_count(work.loader.workers, 'worker')}" + " with a copy each" * work.copies_data
+    step(workers if work.loader.workers else "starting the loader")
+    page_tables = work.data.size // SPAN * mmap.PAGESIZE
+    pickle = 2 * work.data.size * work.copies_data
+    claim(max(pickle, page_tables + demand.shuffle_bytes(work) + work.batch_bytes))
+
+
+def _sample_rows(work: Workload, count: int) -> Iterator[int]:
+    import torch
+
+    # As in RandomSampler, where the tensor and the list overlap again at the end of each epoch.
+    order = torch.randperm(work.data.rows if demand.shuffle_bytes(work) else 0)
+    _held.extend([order, order.tolist()])
+    yield from itertools.repeat(0, count)
+
+
+def _await_idle_workers() -> None:
+    """Workers go idle once they have prefetched all that they may."""
+    before, now = None, _worker_times()
+    while now is None or now != before:
+        time.sleep(0.05)
+        before, now = now, _worker_times()
+
+
+def _worker_times() -> list[Any] | None:
+    """None if one is at work, or waiting for its turn on a busy machine."""
+    with suppress(psutil.Error):
+        workers = [psutil.Process(worker.pid) for worker in multiprocessing.active_children()]
+        if not psutil.LINUX or all(worker.status() == psutil.STATUS_SLEEPING for worker in workers):
+            return [worker.cpu_times() for worker in workers]
+    return None
+
+
+def _load_without_torch(dataset: StandInDataset, work: Workload, ballast: int) -> None:
+    loader, context = work.loader, multiprocessing.get_context(work.loader.start_method)
+    workers = {}
+    for number in range(loader.workers):
+        ours, theirs = context.Pipe()
+        count = (work.queue().length + number) // loader.workers
+        arguments = (ballast * loader.pickles, dataset, work.batch_samples, count, theirs)
+        workers[ours] = context.Process(target=_work, args=arguments, daemon=True)  # type: ignore[attr-defined]
+        workers[ours].start()
+    step("passing batches")
+    order = np.arange(work.data.rows if demand.shuffle_bytes(work) else 0)
+    held: list[Any] = [order, order.tolist()]
+    if not workers:
+        samples = _samples(dataset, work.batch_samples)
+        held += [samples, filled(2 * work.batch_bytes)]
+    for connection, worker in workers.items():
+        if connection not in wait([connection, worker.sentinel]):
+            worker.join()
+            status = signal.Signals(-worker.exitcode).name if worker.exitcode < 0 else f"status {worker.exitcode}"
+            raise ChildProcessError(f"a worker ended with {status}")
+        held.append([SharedMemory(name) for name in connection.recv()])
+    checkpoint("training")
+
+
+def _samples(dataset: StandInDataset, count: int) -> list[tuple[Bytes, ...]]:
+    return [dataset[row] for row in range(count)]
+
+
+def _work(ballast_size: int, dataset: StandInDataset, batch_size: int, batches: int, connection: Any) -> None:
+    try:
+        _ballast, samples = filled(ballast_size), _samples(dataset, batch_size)
+        segments = [new_segment(part.size * batch_size) for _ in range(batches) for part in samples[0]]
+        connection.send([segment.name for segment in segments[: len(samples[0])]])
+        connection.recv()
+    except EOFError:
+        return
+    except Exception as error:
+        emit_error(error)
+
+
+if __name__ == "__main__":
+    run_child(main)

@@ -1,0 +1,1 @@
+"""`plan`: what a described workload takes, by arithmetic alone."""

@@ -1,0 +1,105 @@
+"""What follows from where the data lies: the disk that a cache takes, and reads that would cross a network."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+
+from mmaptool.files import fs
+from mmaptool.findings import Code, Finding, Fix, Verdict
+from mmaptool.fit.plan.verdict import Report
+from mmaptool.fit.plan.workload import Data, Workload
+from mmaptool.machine.system.cgroup import least
+from mmaptool.machine.system.facts import Host
+from mmaptool.machine.system.filesystems import filesystem_of
+from mmaptool.units import MiB, format_size, parse_size
+
+_BLOCKS = 'shuffle="blocks" in mmaptool.torch.loader'
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    """For `mmaptool.open(url, cache=...)`. `room` is the most that its disk could give it."""
+
+    place: str
+    room: int | None
+    limit: int | None
+    is_in_memory: bool
+
+    @classmethod
+    def of(cls, folder: fs.PathName | None, size: str | int | None, host: Host, *, is_here: bool) -> CachePlan:
+        """Of another host, only the disk that it was saved from is known."""
+        from mmaptool.store.cache import DEFAULT_SHARE, disk_room
+
+        room: int | None
+        if folder is not None and is_here:
+            place = fs.local(fs.parse(folder))
+            room, found = disk_room(place), filesystem_of(place)
+            medium = found and found.medium
+        else:
+            place, room, medium = host.disk.path or "the host's disk", host.disk.free, host.disk.medium
+        limit = parse_size(size) if size is not None else None if room is None else int(room * DEFAULT_SHARE)
+        return cls(place, room, limit, medium == "memory")
+
+    def holds(self, data: Data) -> int:
+        """Once every shard has been read."""
+        return least(data.stored or data.size, self.limit) or 0
+
+    def charged_to(self, work: Workload) -> Workload:
+        """Files in a tmpfs cannot be dropped, so they count as the script's own memory does."""
+        extra = -(-self.holds(work.data) // work.loader.ranks) * self.is_in_memory
+        return replace(work, reserve=work.reserve + extra)
+
+    def added_to(self, report: Report, work: Workload) -> Report:
+        data, needed = work.data, self.holds(work.data)
+        of_disk = "" if self.room is None else f" of the {format_size(self.room)} free"
+        note = f"the cache takes {format_size(needed)}{of_disk} at {self.place}"
+        note += ", a tmpfs, and so is counted as reserved RAM" * self.is_in_memory
+        if needed < (data.stored or data.size):
+            note += "; that is less than the data, which is downloaded again each epoch"
+            if work.loader.shuffle:
+                _warn(f"shuffled rows would download a shard for nearly every batch; use {_BLOCKS}, or a larger cache")
+        found = [*report.findings, *self._findings(data, needed)]
+        return replace(
+            report,
+            findings=tuple(sorted(found, key=lambda finding: -finding.verdict.severity)),
+            notes=(*report.notes, note),
+            cache={"needed": needed, "limit": self.limit, "free": self.room},
+        )
+
+    def _findings(self, data: Data, needed: int) -> list[Finding]:
+        elsewhere = Fix("put the cache on a larger disk")
+        if self.room is None:
+            message = f"the cache needs {format_size(needed)} of disk, and what the host has free is not known"
+            return [Finding(Code.DISK_FULL, Verdict.UNKNOWN, message, needed, None)]
+        if needed < data.largest_shard:
+            size = f"{math.ceil(data.largest_shard / MiB)}MiB"
+            message = f"the cache may hold {format_size(needed)}, and one shard takes {format_size(data.largest_shard)}"
+            larger = Fix(f'open it with cache_size="{size}" or more', ("--cache-size", size))
+            fix = larger if data.largest_shard + MiB <= self.room else elsewhere
+            return [Finding(Code.DISK_FULL, Verdict.FAILS, message, data.largest_shard, needed, (fix,))]
+        if needed > self.room:
+            message = f"the cache needs {format_size(needed)} at {self.place}, and {format_size(self.room)} is free"
+            ways = [Fix("leave out cache_size, so that it keeps to what is free")] * (
+                2 * data.largest_shard < self.room
+            )
+            return [Finding(Code.DISK_FULL, Verdict.FAILS, message, needed, self.room, (*ways, elsewhere))]
+        return []
+
+
+def warn_of_network_reads(work: Workload) -> None:
+    """Each row that is not cached then costs a round trip."""
+    if not (work.loader.shuffle and work.layout.home == "files"):
+        return
+    for folder in dict.fromkeys(fs.parent(path) for path in (*work.data.paths[:1], *work.data.paths[-1:])):
+        if (found := filesystem_of(folder)) and found.is_remote:
+            _warn(
+                f"the data is on {found.type} at {found.mount}, so shuffled reads go over a network until it is "
+                f"cached; stage it on a local disk with `mmaptool copy`, or use {_BLOCKS}"
+            )
+            return
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

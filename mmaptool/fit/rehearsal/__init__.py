@@ -1,0 +1,1 @@
+"""`check`: rehearses the user's own command, and records what it takes."""

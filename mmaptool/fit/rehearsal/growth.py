@@ -1,0 +1,80 @@
+"""How a worker grows as it reads, and how far it would get beyond what the survey read."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mmaptool.fit import costs
+from mmaptool.fit.inside.records import Kind, LoaderSurvey, Reading
+from mmaptool.units import MiB
+
+_PAGE = 4096
+BEYOND_DOUBT = 8 * MiB  # less growth than this, with no attribute to blame, may be a library warming up
+
+
+@dataclass(frozen=True)
+class Curve:
+    """An amount, by the number of different samples that a worker has read."""
+
+    samples: list[int]
+    amounts: list[int]
+    least: int  # growth that is not noise
+    ceiling: float = float("inf")
+
+    @cached_property
+    def rate(self) -> float:
+        """For each sample, if each of the last three quarters grew; the first is left for things to warm up."""
+        read = self.samples[-1]
+        if len(self.samples) < 4:
+            return 0
+        marks = np.interp([read * part / 4 for part in range(1, 5)], self.samples, self.amounts)
+        rises = [end - start for start, end in itertools.pairwise(marks)]
+        is_steady = sum(rises) >= self.least and min(rises) > sum(rises) / 12
+        return float(sum(rises[1:]) / (read / 2)) if is_steady else 0
+
+    @cached_property
+    def _highs(self) -> list[int]:
+        return list(itertools.accumulate(self.amounts, max))
+
+    def at(self, samples: float) -> int:
+        beyond = self.rate * max(samples - self.samples[-1], 0)
+        seen = float(np.interp(samples, self.samples, self._highs))
+        return int(max(seen, min(seen + beyond, self.ceiling)))
+
+
+class WorkerGrowth:
+    def __init__(self, survey: LoaderSurvey) -> None:
+        self.survey = survey
+        readings = survey.readings or [Reading(0, 0, 0, 0, 0, 0, 0)]
+        first = readings[0]
+
+        def curve(amount: Callable[[Reading], int], least: int, ceiling: float = float("inf")) -> Curve:
+            return Curve([reading.samples for reading in readings], list(map(amount, readings)), least, ceiling)
+
+        def copied(reading: Reading) -> int:
+            return reading.own - (reading.anonymous - first.anonymous)
+
+        self.allocated = curve(lambda reading: reading.anonymous - first.anonymous, MiB)
+        # What it kept for a while and then freed, such as a shuffle buffer, is in the high mark of the above.
+        highs = itertools.accumulate((reading.anonymous for reading in readings), max)
+        holes = [max(each.anonymous + each.freed - high, 0) for each, high in zip(readings, highs, strict=True)]
+        self.holes = Curve(self.allocated.samples, holes, MiB)
+        # Its start-up, and the pages of its parent's that it goes on to write: at most those of the Dataset's objects.
+        self.copied = curve(copied, MiB, copied(readings[min(1, len(readings) - 1)]) + survey.held(Kind.OBJECTS))
+        most_tables = survey.address_space * costs.PAGE_TABLE_ENTRY / _PAGE
+        self.tables = curve(lambda reading: reading.tables, MiB // 16, most_tables)
+        self.descriptors = curve(lambda reading: reading.descriptors, 8)
+        self.mappings = curve(lambda reading: reading.mappings, 64)
+
+    @property
+    def is_certain(self) -> bool:
+        return bool(self.survey.grown_attribute) or self.allocated.amounts[-1] >= BEYOND_DOUBT
+
+    @property
+    def leaks(self) -> bool:
+        return bool(self.allocated.rate) and self.survey.grows_again

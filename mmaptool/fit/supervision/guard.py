@@ -1,0 +1,219 @@
+"""The process between the supervisor and the commands: it measures them, guards the host, and cleans up.
+
+It lives in a process group of its own, which Ctrl-C does not reach, and reads the end of its stdin as the order to
+stop. So it does its jobs even when the supervisor is suspended or killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mmaptool.fit.inside.child import MADE_FILE, RANK_VARIABLE, REQUESTS, TASK_FILE, emit, scratch
+from mmaptool.fit.supervision import gauge
+from mmaptool.units import GiB, MiB
+
+LEAST_FLOOR, FLOOR_SHARE, GREATEST_FLOOR = 16 * MiB, 0.05, 2 * GiB  # of the room at the start, left for others
+FASTEST_FILL = 20 * GiB  # bytes a second; the room is read again before this rate could reach the floor
+TRACKER_GRACE = 3.0  # seconds for multiprocessing's resource tracker to remove what it knows of
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Guard:
+    def __init__(self, order: dict[str, Any]) -> None:
+        self.order = order
+        self.children: list[subprocess.Popen[bytes]] = []
+        self.seen: set[psutil.Process] = set()
+        self.dismissed = threading.Event()
+        self.floors = {
+            code: min(max(LEAST_FLOOR, int(room * FLOOR_SHARE)), GREATEST_FLOOR) for code, room in gauge.rooms().items()
+        }
+
+    def start(self) -> bool:
+        threading.Thread(target=self._await_dismissal, daemon=True).start()
+        try:
+            self.children.extend(map(self._start_rank, range(self.order["ranks"])))
+        except OSError as error:
+            if error.errno not in (errno.ENOEXEC, errno.ENOENT):
+                raise
+            hint = "a script needs a first line such as #!/bin/bash, and no Windows line ends; or run it as bash SCRIPT"
+            emit(misuse=[f"cannot run {self.order['command'][0]!r}: {error.strerror}", hint])
+            return False
+        emit(groups=[child.pid for child in self.children])
+        threading.Thread(target=self._sample, daemon=True).start()
+        return True
+
+    def _start_rank(self, rank: int) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            self.order["command"],
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stdout,
+            stderr=sys.stderr,
+            env=os.environ | self.order["environment"] | {RANK_VARIABLE: str(rank), "TMPDIR": str(scratch())},
+            preexec_fn=None if sys.platform == "win32" else _give_way,
+        )
+
+    def _await_dismissal(self) -> None:
+        while os.read(0, 1):
+            pass
+        self.dismissed.set()
+
+    def _sample(self) -> None:
+        """On its own thread, since walking large page tables is slow and must not delay the guard."""
+        meter, due = gauge.Meter(), 0.0
+        while not self.dismissed.wait(0.025):
+            with contextlib.suppress(OSError):
+                requests = list((scratch() / REQUESTS).iterdir())
+                if requests or time.monotonic() > due:
+                    started, descendants = time.thread_time(), psutil.Process().children(recursive=True)
+                    self.seen.update(descendants)
+                    emit(sample=meter.sample(process.pid for process in descendants).to_fields())
+                    due = time.monotonic() + max(0.05, 10 * (time.thread_time() - started))
+                for request in requests:
+                    request.unlink()
+
+    def guard(self) -> dict[str, Any]:
+        """Wait for the run's end, or for a reason to end it."""
+        pause = 0.0
+        while not self.dismissed.wait(pause):
+            codes = [child.poll() for child in self.children]
+            if any(codes) or None not in codes:
+                return {"returncode": next(filter(None, codes), 0)}
+            if time.time() > self.order["deadline"]:
+                return {"timed_out": True}
+            pause = 0.05
+            for code, room in gauge.rooms().items():
+                spare = room - self.floors.get(code, LEAST_FLOOR)
+                if spare < 0:
+                    return {"stopped": {"code": code.value, "wanted": None, "room": room}}
+                pause = min(pause, max(0.005, spare / FASTEST_FILL))
+        return {}
+
+    def end_run(self) -> None:
+        descendants = psutil.Process().children(recursive=True)
+        end_run([child.pid for child in self.children], scratch(), {*self.seen.copy(), *descendants}, adopts=True)
+
+
+def _give_way() -> None:
+    """Put a new child in its own group, first in line for the OOM killer and behind the guard for the CPU."""
+    if sys.platform != "win32":
+        import resource
+
+        os.setpgid(0, 0)
+        os.nice(5)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or touching the terminal's settings would suspend it
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def end_run(groups: list[int], folder: Path, known: Iterable[psutil.Process], *, adopts: bool = False) -> None:
+    """End the run's processes, then remove its segments. With `adopts`, this process inherits their orphans.
+
+    All are halted before any is killed, and none is asked: a trainer answers SIGTERM, or a worker's death, by saving.
+    """
+    ended: set[psutil.Process] = set()
+    found = {*known, *_members(groups)}
+    while found := found | set(_descendants(found)):
+        others = [process for process in found if not _is_tracker(process)]
+        for action in (psutil.Process.suspend, psutil.Process.kill):
+            _apply(action, others)
+        # The trackers remove semaphores and segments once the others are gone.
+        _await_end(found)
+        _apply(psutil.Process.kill, found)
+        _await_end(found)
+        # A fork that was under way has made one more.
+        ended |= found
+        found = {*_members(groups), *(psutil.Process().children(recursive=True) if adopts else ())} - ended
+    _remove_segments(folder, {*groups, *(process.pid for process in ended)})
+
+
+def _apply(action: Callable[[psutil.Process], None], processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            action(process)
+
+
+def _await_end(processes: set[psutil.Process]) -> None:
+    deadline = time.monotonic() + TRACKER_GRACE
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _remove_segments(folder: Path, pids: set[int]) -> None:
+    # torch names a segment after its process, and removes the name only after allocating it.
+    for prefix in (folder.name, *(f"torch_{pid}_" for pid in pids)):
+        for segment in gauge.SHM.glob(f"{prefix}*"):
+            with contextlib.suppress(OSError):
+                if segment.stat().st_mtime >= (folder / TASK_FILE).stat().st_mtime:
+                    segment.unlink()
+    with contextlib.suppress(FileNotFoundError):
+        for path in reversed((folder / MADE_FILE).read_bytes().split(b"\0")):
+            with contextlib.suppress(OSError):
+                os.rmdir(path) if os.path.isdir(path) else os.unlink(path)
+
+
+def _members(groups: list[int]) -> Iterator[psutil.Process]:
+    """Of the children's process groups, including those whose parent has died."""
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if (pid if sys.platform == "win32" else os.getpgid(pid)) in groups:
+                yield psutil.Process(pid)
+
+
+def _descendants(processes: Iterable[psutil.Process]) -> Iterator[psutil.Process]:
+    for process in filter(_is_alive, processes):
+        with contextlib.suppress(psutil.Error):
+            yield from process.children(recursive=True)
+
+
+def _is_tracker(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any(
+            "resource_tracker import main" in word or word.endswith("torch_shm_manager") for word in process.cmdline()
+        )
+    return False
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def main() -> None:
+    if sys.platform != "win32":
+        os.setpgid(0, 0)  # not a new session, which Linux's autogroups would schedule free of the caller's `nice`
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: sys.exit(1))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a daemon stays a descendant
+    guard = Guard(json.loads(sys.stdin.buffer.readline()))
+    try:
+        try:
+            ending = guard.guard() if guard.start() else {}
+        finally:
+            guard.end_run()
+        emit(ended=ending)
+        guard.dismissed.wait()  # until the supervisor has read the events
+    finally:
+        shutil.rmtree(scratch(), ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

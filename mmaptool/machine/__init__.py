@@ -1,0 +1,1 @@
+"""A machine: its facts, its limits, the limits in a job's file, and its shared memory."""

@@ -1,0 +1,205 @@
+"""How to raise each limit, in the terms of the place where the job runs.
+
+`needed` is what the whole job takes of the limit, not the size to set: a margin, and what others hold, are added here.
+Either it or the host may be unknown.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from mmaptool.findings import Code, Fix
+from mmaptool.machine.limits.codes import CODES
+from mmaptool.machine.system.facts import Allocation, Host, Rlimit, Setting
+from mmaptool.units import GiB, KiB, MiB, format_size
+
+HEADROOM = 1.2  # enough that the new limit is not itself tight
+# For each flag of ulimit, the limit's name in limits.conf and for Docker, and its unit. bash counts -f in KiB
+# and other shells in blocks of 512 bytes, so a number of those is enough in any.
+_ULIMITS = {"v": ("as", KiB), "d": ("data", KiB), "f": ("fsize", 512), "n": ("nofile", 1)}
+_MEMORY_SETTINGS = {
+    "docker": "docker run --memory",
+    "kubernetes": "resources.limits.memory",
+    "slurm": "#SBATCH --mem (or --mem-per-cpu, if the job uses that)",
+    "pbs": "#PBS -l mem",
+    "lsf": "#BSUB -M",
+}
+
+
+def fixes_for(code: Code, host: Host | None = None, needed: int | None = None) -> tuple[Fix, ...]:
+    """Every way out of a failure that can be named without knowing the workload."""
+    raising = _RAISERS[code](host, needed) if code in _RAISERS else ()
+    return (*(Fix(fix.text) for fix in raising), *advice(code))
+
+
+def advice(code: Code) -> tuple[Fix, ...]:
+    return CODES[code].advice
+
+
+def _target(needed: int | None, limit: int | None, room: int | None, *, otherwise: int, step: int = 0) -> int:
+    """A round new limit. An amount that the present limit already holds is not the whole need, so that is doubled."""
+    held = limit - room if limit is not None and room is not None else 0
+    target = max(held, 0) + int(needed * HEADROOM) if needed else 0
+    if limit is None or not needed:
+        target = max(target, otherwise)
+    if limit is not None and target <= limit:
+        target = 2 * limit
+    step = step or (GiB if target > GiB else 64 * MiB)
+    return -(-target // step) * step
+
+
+def spell(size: int) -> str:
+    """A whole number of MiB, as Docker writes it."""
+    return f"{size // GiB}g" if size % GiB == 0 else f"{-(-size // MiB)}m"
+
+
+def _edits(host: Host, settings: tuple[Setting, ...], size: int, spelled: str) -> str:
+    """The lines to change in the job's file: all that fall short, since each replica has its own."""
+    short = [setting for setting in settings if (setting.size or 0) < size] or settings
+    spelled = f"{spelled.upper()}i" if host.environment == "kubernetes" else spelled
+    return "; and ".join(dict.fromkeys(spelled.join(setting.edit.rsplit("SIZE", 1)) for setting in short))
+
+
+def more_shm(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
+    total, free = (host.shm.total, host.shm.free) if host else (None, None)
+    target = _target(needed, total, free, otherwise=2 * GiB if needed else 8 * GiB)
+    size = spell(target)
+    if host and host.target and host.target.shm:
+        return (Fix(_edits(host, host.target.shm, target, size), ("--shm-size", size)),)
+    # Where the present size is unknown, any figure might shrink it.
+    remount = f"sudo mount -o remount,size={'90%' if total is None else size} /dev/shm"
+    texts = {
+        "docker": f"docker run --shm-size={size}",
+        "kubernetes": f"mount a volume at /dev/shm with emptyDir: {{medium: Memory, sizeLimit: {size.upper()}i}}",
+        "slurm": f"ask the cluster's administrators for a larger /dev/shm: {remount}",
+        "plain": remount,
+    }
+    places = [host.environment] if host and host.platform == "linux" else ["docker", "kubernetes", "plain"]
+    if host and host.target and host.environment == "docker":
+        places = ["plain"]  # the service uses the machine's own
+    return tuple(Fix(texts.get(place, remount), ("--shm-size", size)) for place in places)
+
+
+def ram_is_a_setting(host: Host, needed: int) -> bool:
+    """Whether more memory is to be had by asking, rather than by changing machines."""
+    in_the_machine = host.limits.cgroup is not None and needed <= (host.ram.available or needed)
+    return in_the_machine or host.target is not None or host.environment not in ("plain", "docker")
+
+
+def more_ram(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
+    cgroup, slurm = (host.limits.cgroup, host.limits.slurm) if host else (None, None)
+    limit, room = (host.ram.total, host.ram.usable) if host else (None, None)
+    throttled = bool(cgroup and cgroup.high and (not cgroup.limit or cgroup.high < cgroup.limit))
+    if cgroup and (cgroup.limit is not None or throttled):
+        limit, room = (cgroup.high, cgroup.high_room) if throttled else (cgroup.limit, cgroup.room)
+    if slurm and 0 < slurm.limit <= (limit or slurm.limit) and not (cgroup and cgroup.limit == slurm.limit):
+        limit = room = slurm.limit
+    target = _target(needed, limit, room, otherwise=0)
+    if not target:
+        return (Fix(_find_the_need(host)),)
+    size = spell(target)
+    slurm = slurm or Allocation(target)
+    is_count_unknown = not (slurm.limit or (host and host.target))  # among how many it is shared
+    if slurm.option != "--mem" and is_count_unknown:
+        return (Fix(f"raise #SBATCH {slurm.option} until the job has {format_size(target)} on each node"),)
+    share = spell(-(-target // max(slurm.count, 1)))
+    setting = "MemoryHigh" if throttled else "MemoryMax"
+    named = f" of the cgroup {cgroup.path}" if cgroup and cgroup.path != "/" else ""
+    texts = {
+        "docker": f"docker run --memory={size}",
+        "kubernetes": f"set resources.limits.memory: {size.upper()}i",
+        "slurm": f"#SBATCH {slurm.option}={share.upper()}",
+        "pbs": f"#PBS -l mem={size}b",
+        "lsf": f'#BSUB -M {size.upper()}B -R "rusage[mem={size.upper()}B]"',
+        "wsl2": f"set memory={size.upper()}B under [wsl2] in %UserProfile%\\.wslconfig, then run wsl --shutdown",
+        "plain": f"raise the memory limit{named}; with systemd, {setting}={size.upper()}",
+    }
+    if host is None:
+        text = f"raise the job's memory limit: {texts['docker']}, or {texts['slurm']}"
+    elif host.target:
+        text = _edits(host, host.target.memory, target, share.upper() if host.environment == "slurm" else size)
+    elif ram_is_a_setting(host, needed or 0):
+        text = texts["plain" if cgroup and host.environment == "wsl2" else host.environment]
+    else:
+        text = f"use a machine with {format_size(target)} of RAM"
+    return (Fix(text, ("--memory", size)),)
+
+
+def _find_the_need(host: Host | None) -> str:
+    """For when neither the need nor the limit is known, so that there is no number to give."""
+    setting = _MEMORY_SETTINGS.get(host.environment if host else "", "the job's memory limit")
+    peak = "the peak that `mmaptool check -- COMMAND` finds"
+    if host and (slurm := host.limits.slurm):
+        if host.target and not slurm.limit:
+            return f"{slurm.option}=0 is all of a node's RAM, so use a node with more than {peak}"
+        setting = f"#SBATCH {slurm.option}"
+    return f"raise {setting} past {peak}"
+
+
+def more_commit(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
+    limit, room = (host.commit.limit, host.commit.room) if host else (None, None)
+    target = _target(needed, limit, room, otherwise=32 * GiB)
+    if host and host.platform == "linux":
+        kbytes = max(target - (host.swap.total or 0), MiB) // KiB
+        return Fix(f"sudo sysctl vm.overcommit_kbytes={kbytes}"), Fix("sudo sysctl vm.overcommit_memory=0")
+    present = sum(pagefile.size for pagefile in host.pagefiles or ()) if host else 0
+    megabytes = -(-(present + target - (limit or 0)) // GiB) * KiB
+    where = "System Properties > Advanced > Performance > Advanced > Virtual memory"
+    pagefile = Fix(f"set the pagefile's initial and maximum size to {megabytes} MB ({where}), then restart")
+    return (pagefile,) if host else (pagefile, Fix("on Linux: sudo sysctl vm.overcommit_memory=0"))
+
+
+def more_job_memory(needed: int, limit: int | None, room: int | None) -> tuple[Fix, ...]:
+    size = format_size(_target(needed, limit, room, otherwise=0))
+    return (Fix(f"raise the memory limit of the job or container that this runs in to {size}"),)
+
+
+def more_rlimit(host: Host | None, flag: str, limit: Rlimit, needed: int | None, target: int = 0) -> tuple[Fix, ...]:
+    name, unit = _ULIMITS[flag]
+    target = target or _target(needed, limit.soft, None, otherwise=0)
+    command = f"ulimit -{flag} {target // unit}"
+    if flag == "f" and limit.hard is not None and target <= limit.hard < 2 * target:
+        command = 'ulimit -f "$(ulimit -Hf)"'  # to bash, the number would be past the hard limit
+    if limit.hard is None or target <= limit.hard:
+        return (Fix(command),)
+    where = f"`{name}` in /etc/security/limits.conf"
+    if host and host.environment == "docker" and name != "as":
+        where = f"docker run --ulimit {name}={target}"
+        if host.target:
+            return (Fix(f"{host.target.path}: set `ulimits: {{{name}: {target}}}` on the service"),)
+    return (Fix(f"{command}, in a new shell with a higher hard limit ({where})"),)
+
+
+def more_address_space(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
+    if not host or not needed or host.limits.address_space.soft is None:
+        return (Fix("ulimit -v unlimited; ulimit -d unlimited"),)
+    return more_rlimit(host, "v", host.limits.address_space, needed)
+
+
+def more_open_files(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
+    limit = host.limits.open_files if host else Rlimit()
+    target = _target(needed, limit.soft, None, otherwise=65536, step=1024)
+    if limit.hard and limit.soft and max(limit.soft + 1, needed or 0) <= limit.hard:
+        target = min(target, limit.hard)
+    return more_rlimit(host, "n", limit, needed, target)
+
+
+def more_mappings(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
+    target = _target(needed, host.limits.map_count if host else None, None, otherwise=2**20, step=2**16)
+    outside = host is not None and host.environment in ("docker", "kubernetes")
+    return (Fix(f"sudo sysctl vm.max_map_count={target}" + ", outside the container" * outside),)
+
+
+def more_gpu_memory(needed: int) -> tuple[Fix, ...]:
+    target = _target(needed, None, None, otherwise=GiB)
+    return (Fix(f"use a GPU with {format_size(target)} free", ("--gpu-memory", spell(target))),)
+
+
+_RAISERS: dict[Code, Callable[[Host | None, int | None], tuple[Fix, ...]]] = {
+    Code.SHM_FULL: more_shm,
+    Code.COMMIT_LIMIT: more_commit,
+    Code.HOST_OOM_KILL: more_ram,
+    Code.ADDRESS_SPACE: more_address_space,
+    Code.OPEN_FILES: more_open_files,
+    Code.MAP_COUNT: more_mappings,
+}

@@ -1,0 +1,201 @@
+"""The machine to judge for: this one or a saved one, and what is supposed to differ."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from mmaptool.errors import InputError, UsageError
+from mmaptool.machine.system import facts, probe
+from mmaptool.machine.system.cgroup import Cgroup, least
+from mmaptool.machine.system.facts import (
+    Commit,
+    Gpu,
+    Host,
+    Launch,
+    Limits,
+    Pagefile,
+    Platform,
+    Ram,
+    Rlimit,
+    Setting,
+    Space,
+    Target,
+)
+from mmaptool.units import format_size, parse_size
+
+_PLATFORMS: dict[str, Platform] = {"linux": "linux", "windows": "windows", "macos": "macos"}
+_PLATFORMS |= {"win32": "windows", "darwin": "macos"}
+_MOST_GPUS = 1024
+
+
+def machine(
+    host: Host | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    *,
+    target: str | os.PathLike[str] | None = None,
+    memory: str | int | None = None,
+    shm_size: str | int | None = None,
+    gpu_memory: str | int | None = None,
+    platform: str | None = None,
+    ranks: int = 1,
+) -> Host:
+    """The keywords are the commands' options. With `gpu_memory`, each rank has an idle GPU of that size."""
+    is_given = host is not None
+    if isinstance(host, Mapping):
+        host = Host.from_dict(host)
+    elif not isinstance(host, Host):
+        host = probe.host() if host is None else facts.load_host(host)
+    memory, shm_size = (None if size is None else parse_size(size) for size in (memory, shm_size))
+    if platform is not None:
+        host = _with_platform(host, platform)
+    if target is not None:
+        from mmaptool.machine.targets.read import read_target
+
+        if platform is not None and host.platform != "linux":
+            raise UsageError(f"--target describes a job on Linux, not on {host.platform}", "drop --platform")
+        job = _noting_more_ranks(read_target(target), ranks)
+        host = _with_target(_with_platform(host, "linux"), job, memory, shm_size is not None, is_given)
+    elif memory is not None:
+        host = _with_memory(host, memory)
+    if shm_size is not None:
+        host = _with_shm(host, shm_size)
+    if gpu_memory is not None:
+        size = parse_size(gpu_memory)
+        host = replace(host, gpus=(Gpu(total=size, free=size),) * min(ranks, _MOST_GPUS), gpus_ordered=True)
+    return host
+
+
+def limits_used(host: Host) -> dict[str, int | None]:
+    """The memory limit, or the RAM that is available where there is none, and the size of /dev/shm."""
+    limits = [each.limit for each in (host.limits.cgroup, host.limits.job, host.limits.slurm) if each]
+    return {"memory": least(*filter(None, limits)) or host.ram.usable, "shm": host.shm.total}
+
+
+def _with_target(host: Host, target: Target, memory: int | None, has_shm_size: bool, is_node: bool) -> Host:
+    """`host` gives what the file leaves out. It `is_node` if the user named it as the machine that runs the job."""
+    limit = _least(target.memory, "--memory") if memory is None else memory
+    shm = None if has_shm_size else _least(target.shm, "--shm-size")
+    if not is_node and target.environment != "docker":
+        host = _as_unseen_node(host, target)
+    if limit is None and host.ram.total:
+        target = _noting(target, f"{target.path} sets no memory limit, so the machine's RAM stands for it")
+    if limit is not None:
+        is_too_high = memory is None and limit > (host.ram.total or limit)
+        if is_too_high:
+            target = _noting(target, f"the limit is more than the machine's {format_size(host.ram.total or 0)} of RAM")
+        host = host if is_too_high and is_node else _with_memory(host, limit)
+        host = replace(host, limits=replace(host.limits, cgroup=Cgroup(limit=limit, room=limit, swap_room=0)))
+    if target.shm and target.environment == "kubernetes":
+        shm = least(shm, limit or host.ram.total)  # the kubelet holds a volume to the memory limit
+    slurm = target.slurm and replace(target.slurm, limit=limit or 0)
+    limits = replace(host.limits, slurm=slurm, open_files=target.open_files or host.limits.open_files)
+    gpus = (Gpu(),) * min(target.gpus, _MOST_GPUS) if target.gpus and not host.gpus else host.gpus
+    host = replace(host, environment=target.environment, limits=limits, gpus=gpus, target=target)
+    return host if shm is None else _with_shm(host, shm)
+
+
+def _as_unseen_node(host: Host, target: Target) -> Host:
+    """This machine's RAM, /dev/shm and GPUs say nothing of a cluster's."""
+    return Host(
+        "linux",
+        python=host.python,
+        start_method=host.start_method,
+        cpus=host.cpus,
+        usable_cores=host.usable_cores,
+        commit=Commit(enforced=False, overcommit_mode=0),
+        limits=replace(host.limits, cgroup=None),
+        gpus=(),
+        unavailable={"ram": f"{target.path} sets no memory limit"},
+    )
+
+
+def _noting(target: Target, note: str) -> Target:
+    return replace(target, notes=(*target.notes, note))
+
+
+def _noting_more_ranks(target: Target, ranks: int) -> Target:
+    """Where there only may be more. Those that the file surely starts are a doubt in the verdict."""
+    known = max([ranks, *(launch.count or 0 for launch in target.launches if launch.is_sure)])
+    for launch in (Launch(target.gpus, f"it asks for {target.gpus} GPUs"), *target.launches):
+        if launch.count is None and ranks == 1:
+            target = _noting(target, f"{launch.reason}; give those on one node as --ranks N")
+        elif launch.count and launch.count > known:
+            target = _noting(target, f"{launch.reason}; if each has a process, give --ranks {launch.count}")
+            known = launch.count
+    return target
+
+
+def _least(settings: tuple[Setting, ...], option: str) -> int | None:
+    for setting in settings:
+        if setting.problem:
+            raise InputError(setting.problem, f"correct it or render the template; or give the size with {option}")
+    return least(*(setting.size for setting in settings))
+
+
+def choose_start_method(asked: str | None, host: Host) -> str:
+    if host.platform == "windows" and asked in ("fork", "forkserver"):
+        raise UsageError(f"Windows has no {asked}", "use --start-method spawn, or leave it out")
+    return asked or (host.start_method if host.platform == "linux" else "spawn")
+
+
+def _with_platform(host: Host, name: str) -> Host:
+    """The same hardware, with another system's default settings."""
+    platform = _PLATFORMS.get(name.lower())
+    if platform is None:
+        raise UsageError(f"{name!r} is not a platform", "choose from linux, windows, macos")
+    if platform == host.platform:
+        return host
+    total, swap = host.ram.total, host.swap.total or 0
+    moved = Host(
+        platform,
+        python=host.python,
+        start_method=facts.default_start_method(platform, host.python),
+        cpus=host.cpus,
+        usable_cores=host.usable_cores,
+        ram=replace(host.ram, usable=host.ram.available),
+        swap=host.swap,
+        disk=host.disk,
+        gpus=() if platform == "macos" else host.gpus,
+        gpus_ordered=host.gpus_ordered,
+        unavailable={key: why for key, why in host.unavailable.items() if key.startswith("gpus")},
+    )
+    if platform == "macos":
+        return replace(moved, commit=Commit(enforced=False), limits=Limits(open_files=Rlimit(256)))
+    if platform == "windows":
+        return replace(moved, commit=_windows_commit(moved.ram, swap), pagefiles=(Pagefile("pagefile.sys", swap),))
+    shm = Space(total // 2, total // 2) if total else Space()
+    limits = Limits(open_files=Rlimit(1024, 2**19), map_count=65530)
+    return replace(moved, shm=shm, commit=Commit(enforced=False, overcommit_mode=0), limits=limits)
+
+
+def _windows_commit(ram: Ram, pagefile: int) -> Commit:
+    if ram.total is None or ram.available is None:
+        return Commit(enforced=True)
+    return Commit(ram.total + pagefile, ram.total - ram.available, enforced=True)
+
+
+def _with_memory(host: Host, size: int) -> Host:
+    """A job that has `size` to itself, as Docker's --memory or Slurm's --mem gives it, and no swap."""
+    total = host.ram.total or 0
+    slurm = host.limits.slurm and replace(host.limits.slurm, limit=size)
+    limits = replace(host.limits, cgroup=None, job=None, slurm=slurm)
+    if host.platform == "windows":
+        ram, pagefiles = Ram(size, size, size), sum(file.size for file in host.pagefiles or ())
+        return replace(host, ram=ram, commit=_windows_commit(ram, pagefiles), limits=limits)
+    if size > total and host.shm.total and abs(2 * host.shm.total - total) < total / 100:
+        host = _with_shm(host, size // 2)  # the default size follows the machine's
+    if host.platform == "linux" and (size < total or host.limits.cgroup):
+        path = host.limits.cgroup.path if host.limits.cgroup else "/"
+        limits = replace(limits, cgroup=Cgroup(path=path, limit=size, room=size, swap_room=0))
+    whole = max(size, total) if host.platform == "linux" else size
+    return replace(host, ram=Ram(whole, whole, size), swap=replace(host.swap, free=0), limits=limits)
+
+
+def _with_shm(host: Host, size: int) -> Host:
+    if host.platform != "linux":
+        raise UsageError(
+            f"--shm-size has no meaning on {host.platform}", "only Linux has /dev/shm: add --platform linux"
+        )
+    return replace(host, shm=Space(size, size))

@@ -1,0 +1,154 @@
+"""Which segments in /dev/shm were left by a dead job, and their removal. In any doubt, a segment is kept."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import signal
+import stat
+import sys
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from mmaptool.errors import MmaptoolError
+from mmaptool.machine.system import procfs
+from mmaptool.machine.system.facts import Space
+from mmaptool.machine.system.linux import SHM, shm_space
+from mmaptool.machine.system.segments import ShmSegment, list_segments
+
+# The names that each library makes up. A name that a user chose is never matched.
+MAKERS = (
+    ("torch", "file", r"torch_(?P<pid>\d{1,9})_\d+(_\d+)?"),
+    ("Python", "file", r"psm_[0-9a-f]{8}|sem\.mp-[a-z0-9_]{8}|pym-(?P<pid>\d{1,9})-[a-z0-9_]{8}"),
+    ("NCCL", "file", r"nccl-[A-Za-z0-9]{6}|nccl-shm-(send|recv)-[0-9a-f-]+"),
+    ("joblib", "file", r"sem\.loky-(?P<pid>\d{1,9})-[a-z0-9_]{8}"),
+    ("joblib", "folder", r"joblib_memmapping_folder_(?P<pid>\d{1,9})_[0-9a-f_]+"),
+)
+# The inodes of the kernel's first namespaces, from include/linux/proc_ns.h.
+_HOST_IPC, _HOST_PID = 0xEFFFFFFF, 0xEFFFFFFC
+_HELD_UNSEEN = "held by a process that cannot be seen from here"
+_SHARED = "/dev/shm is shared with processes that cannot be seen from here, as between containers"
+
+
+@dataclass
+class JudgedSegment:
+    """`kept` is why the segment may not be removed, and None for a leftover."""
+
+    segment: ShmSegment
+    maker: str | None
+    kept: str | None
+    removed: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.segment.to_dict(), "maker": self.maker, "kept": self.kept, "removed": self.removed}
+
+
+@dataclass(frozen=True)
+class Inventory:
+    space: Space
+    entries: list[JudgedSegment]
+    unreadable_processes: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "shm": {"total": self.space.total, "free": self.space.free},
+            "segments": [entry.to_dict() for entry in self.entries],
+            "freed": sum(entry.segment.used for entry in self.entries if entry.removed),
+            "unreadable_processes": self.unreadable_processes,
+        }
+
+
+def take_inventory(*, clean: bool = False) -> Inventory:
+    """List the segments, and with `clean` remove the leftovers."""
+    if sys.platform != "linux" or not os.path.isdir(SHM):
+        raise MmaptoolError(
+            "there is no /dev/shm here, and so no list of segments",
+            "Windows frees a segment with its last handle, and macOS at the latest when it restarts",
+        )
+    segments, unreadable = list_segments()
+    entries = [_judge(segment) for segment in segments]
+    # A job that cannot be seen may be about to open a segment that nothing holds at this instant.
+    is_shared = _shares_with_host() or any(entry.kept == _HELD_UNSEEN for entry in entries)
+    for entry in entries:
+        if not entry.kept and is_shared:
+            entry.kept = _SHARED
+        elif not entry.kept and clean:
+            entry.kept = _claim(entry.segment, remove=True)
+            entry.removed = not entry.kept
+    return Inventory(shm_space(), entries, unreadable)
+
+
+def _shares_with_host() -> bool:
+    """As after `docker run --ipc=host`."""
+    with suppress(OSError):
+        return os.stat("/proc/self/ns/ipc").st_ino == _HOST_IPC and os.stat("/proc/self/ns/pid").st_ino != _HOST_PID
+    return False
+
+
+def _judge(segment: ShmSegment) -> JudgedSegment:
+    kind = "file" if segment.kind == "unlinked" else segment.kind
+    matches = ((maker, re.fullmatch(name, segment.name)) for maker, its_kind, name in MAKERS if its_kind == kind)
+    maker, match = next(((maker, match) for maker, match in matches if match), (None, None))
+    creator = int(match.groupdict().get("pid") or 0) if match else 0
+    if segment.holders:
+        return JudgedSegment(segment, maker, "in use")
+    if not segment.status or segment.status.st_uid != os.geteuid():
+        return JudgedSegment(segment, maker, "another user's")
+    if not maker:
+        return JudgedSegment(segment, maker, "not known to be from torch, Python, NCCL or joblib")
+    if creator and _is_alive(creator):
+        return JudgedSegment(segment, maker, f"process {creator}, which made it, may still be running")
+    return JudgedSegment(segment, maker, _claim(segment, remove=False))
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return psutil.pid_exists(pid)
+
+
+def _claim(segment: ShmSegment, *, remove: bool) -> str | None:
+    """Make sure that nothing holds the segment, and remove it while that is so. Returns why it could not be done."""
+    path = f"{SHM}/{segment.name}"
+    try:
+        with ExitStack() as stack:
+            descriptor = _open(stack, path)
+            if not segment.status or procfs.file_id(os.fstat(descriptor)) != procfs.file_id(segment.status):
+                return "replaced just now"
+            names = os.listdir(descriptor) if segment.kind == "folder" else None
+            for name in names or ():
+                _lease(_open(stack, name, descriptor))
+            if names is None:
+                _lease(descriptor)
+            if remove:
+                for name in names or ():
+                    os.unlink(name, dir_fd=descriptor)
+                (os.unlink if names is None else os.rmdir)(path)
+    except BlockingIOError:
+        return _HELD_UNSEEN
+    except OSError as error:
+        return f"its holders could not be checked, or it could not be removed: {error.strerror}"
+    return None
+
+
+def _open(stack: ExitStack, path: str, folder: int | None = None) -> int:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    stack.callback(os.close, descriptor)
+    return descriptor
+
+
+def _lease(descriptor: int) -> None:
+    """The kernel grants a write lease only if no other process, in any container, has the file open or mapped."""
+    import fcntl
+
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid():
+        raise OSError(errno.EPERM, "it holds something other than your own plain files")
+    # Whoever opens the file next would otherwise end this process with SIGIO.
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+    fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)

@@ -1,0 +1,138 @@
+"""Shared-memory segments on Linux, and the processes that hold them."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import psutil
+
+from mmaptool.machine.system import procfs
+from mmaptool.machine.system.linux import SHM
+from mmaptool.machine.system.procfs import FileId
+
+_MEMFD = "/memfd:"
+
+
+@dataclass
+class ShmSegment:
+    """An entry of /dev/shm, a file that was `unlinked` from it and is still held, or a memfd.
+
+    `used` is the memory behind it, which is less than `size` until every page has been written.
+    """
+
+    name: str
+    kind: Literal["file", "folder", "other", "unlinked", "memfd"]
+    used: int = 0
+    size: int = 0
+    status: os.stat_result | None = None
+    holders: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def age(self) -> float | None:
+        return max(time.time() - self.status.st_mtime, 0.0) if self.status else None
+
+    @property
+    def owner(self) -> str | None:
+        import pwd
+
+        if not self.status:
+            return None
+        try:
+            return pwd.getpwuid(self.status.st_uid).pw_name
+        except KeyError:
+            return str(self.status.st_uid)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "bytes": self.used,
+            "size": self.size,
+            "age": None if self.age is None else round(self.age),
+            "owner": self.owner,
+            "holders": [{"pid": pid, "name": name} for pid, name in sorted(self.holders.items())],
+        }
+
+
+def list_segments() -> tuple[list[ShmSegment], int]:
+    """The segments, largest first, and the number of processes that could not be looked into."""
+    census = _Census()
+    unreadable = 0
+    for pid in psutil.pids():
+        try:
+            census.add_holder(pid)
+        except PermissionError:
+            unreadable += not _is_kernel_thread(pid)
+        except OSError:
+            continue  # it has ended
+    segments = {id(segment): segment for segment in census.by_file.values()}.values()
+    return sorted(segments, key=lambda segment: (-segment.used, segment.name)), unreadable
+
+
+def _is_kernel_thread(pid: int) -> bool:
+    try:
+        return b"VmSize" not in procfs.read(pid, "status")
+    except OSError:
+        return False
+
+
+class _Census:
+    def __init__(self) -> None:
+        self.device = os.stat(SHM).st_dev
+        self.by_file: dict[FileId, ShmSegment] = {}
+        for name in os.listdir(SHM):
+            with suppress(FileNotFoundError):
+                self._add_entry(name)
+
+    def _add_entry(self, name: str) -> None:
+        status = os.lstat(f"{SHM}/{name}")
+        is_folder = stat.S_ISDIR(status.st_mode)
+        segment = ShmSegment(name, "folder" if is_folder else "file" if stat.S_ISREG(status.st_mode) else "other")
+        segment.status = status
+        for part in (status, *(self._contents(f"{SHM}/{name}") if is_folder else ())):
+            is_new = self.by_file.setdefault(procfs.file_id(part), segment) is segment
+            if is_new and stat.S_ISREG(part.st_mode):
+                segment.used += part.st_blocks * procfs.BLOCK
+                segment.size += part.st_size
+
+    def _contents(self, top: str) -> Iterator[os.stat_result]:
+        folders = [top]
+        while folders:
+            with suppress(OSError), os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    with suppress(OSError):
+                        if (status := entry.stat(follow_symlinks=False)).st_dev == self.device:
+                            folders += [entry.path] * stat.S_ISDIR(status.st_mode)
+                            yield status
+
+    def add_holder(self, pid: int) -> None:
+        name = os.fsdecode(procfs.read(pid, "comm")).strip()
+        for path, status in procfs.open_files(procfs.descriptors(pid), (procfs.shm_prefix(), _MEMFD)):
+            if segment := self._segment(procfs.file_id(status), path):
+                segment.holders[pid] = name
+                if segment.kind in ("unlinked", "memfd"):
+                    segment.status, segment.used, segment.size = status, status.st_blocks * procfs.BLOCK, status.st_size
+        only_mapped = {}
+        for mapping in procfs.mappings(procfs.read(pid, "maps"), shared_only=False):
+            if segment := self._segment(mapping.file, mapping.path):
+                segment.holders[pid] = name
+                if not segment.status:
+                    segment.size, only_mapped[mapping.file] = max(segment.size, mapping.end), segment
+        for file, share in procfs.shares_of_mappings(pid) if only_mapped else ():
+            if file in only_mapped:
+                only_mapped[file].used += share
+
+    def _segment(self, file: FileId, path: str) -> ShmSegment | None:
+        if file not in self.by_file:
+            name = path.removesuffix(procfs.DELETED)
+            if path.startswith(_MEMFD):
+                self.by_file[file] = ShmSegment(name[1:], "memfd")
+            elif file[0] == self.device and path.startswith(procfs.shm_prefix()) and name != path:
+                self.by_file[file] = ShmSegment(name.removeprefix(procfs.shm_prefix()), "unlinked")
+        return self.by_file.get(file)

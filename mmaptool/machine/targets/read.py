@@ -1,0 +1,63 @@
+"""Tells the kinds of file apart, and picks the job from a file that has several."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from dataclasses import replace
+
+from mmaptool.errors import InputError
+from mmaptool.machine.system.facts import Target
+from mmaptool.machine.targets import sbatch
+from mmaptool.units import MiB
+
+LARGEST_FILE = 1 * MiB  # also the most that Kubernetes stores of one object
+_KINDS = "give a Kubernetes manifest, a Compose file or an sbatch script; or the limits, with --memory and --shm-size"
+
+
+def read_target(argument: str | os.PathLike[str]) -> Target:
+    """`FILE:NAME` names one service, object or container of the file."""
+    path, name = os.fspath(argument), None
+    if not os.path.exists(path) and os.path.isfile(path.rpartition(":")[0]):
+        path, _, name = path.rpartition(":")
+    text = read_text(path)
+    if re.search(r"^#SBATCH\b", text, re.MULTILINE) or text.startswith("#!"):
+        return sbatch.read(path, text)
+    from mmaptool.machine.targets import compose, kubernetes, nodes
+
+    documents = nodes.parse(path, text)
+    jobs = kubernetes.jobs(documents, name) or compose.jobs(path, documents, read_text)
+    if not jobs:
+        raise InputError(f"{path} has no pod, no service and no #SBATCH line", _KINDS)
+    if name is not None:
+        names = dict.fromkeys(each for job in jobs for each in job.names)
+        jobs = [job for job in jobs if name in job.names]
+        if not jobs:
+            raise InputError(f"{path} has nothing named {name!r}", f"choose from {', '.join(names)}")
+    likeliest = [job for job in jobs if job.likeness == max(job.likeness for job in jobs)]
+    first = likeliest[0]
+    if any(_sizes(job.target) != _sizes(first.target) for job in likeliest):
+        listed = ", ".join(job.names[0] for job in likeliest)
+        raise InputError(f"{path} has several jobs with unlike limits: {listed}", f"name one: {path}:{first.names[0]}")
+    if len(jobs) == 1:
+        return first.target
+    note = f"{first.names[0]} is taken to be the job in {path}; name another as {path}:NAME"
+    return replace(first.target, notes=(note, *first.target.notes))
+
+
+def _sizes(target: Target) -> list[set[int | None]]:
+    sizes = [{setting.size for setting in settings} for settings in (target.memory, target.shm)]
+    return [*sizes, {launch.count for launch in target.launches}]
+
+
+def read_text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}", _KINDS) from None
+    if len(content) > LARGEST_FILE:
+        raise InputError(f"{path} is over 1 MiB, too large to describe a job", _KINDS)
+    # Only ASCII matters here, so a comment in another encoding does no harm.
+    return content.decode(json.detect_encoding(content), errors="replace").replace("\r\n", "\n")

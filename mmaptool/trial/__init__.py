@@ -1,1 +1,0 @@
-"""Experiments in supervised children, which measure what `fit` predicts."""

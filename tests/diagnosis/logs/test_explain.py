@@ -1,0 +1,334 @@
+import bz2
+import gzip
+import json
+import lzma
+import random
+import tempfile
+import textwrap
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmaptool.diagnosis.logs.rules import RULES
+from mmaptool.findings import Code
+from tests.support import ROOT, cli, cli_json, invoke, invoke_json
+
+GPU_OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.50 GiB. GPU 0 has a total capacity of 8 GiB"
+SHM_WRITE = "RuntimeError: unable to write to file </torch_1_2_3>: No space left on device (28)"
+NOISE = [
+    "Epoch 3:  45%|████▌     | 450/1000 [01:02<01:15,  7.2it/s, loss=0.23]\rEpoch 3:  46%|████▌     | 460/1000",
+    "config: DataLoader(batch_size=32, pin_memory=True, shared_memory=False) mmap=True",
+    "\x1b[32mINFO\x1b[0m iter 1455 error: 0.137 memory: 10240 time: 0.28",
+    "node1:12:40 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct/direct",
+    "Lower the batch size if you get CUDA out of memory errors",
+    "saved checkpoint to /data/run-137/last.pt",
+]
+
+
+def findings(log):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "log").write_bytes(log.encode() if isinstance(log, str) else log)
+        return invoke_json("explain", Path(folder, "log"), code=None)["findings"]
+
+
+def codes(log):
+    return [finding["code"] for finding in findings(log)]
+
+
+def prefixed(text, prefix):
+    return "\n".join(prefix + line for line in text.split("\n"))
+
+
+def cut(text, width):
+    return "\n".join(line[start : start + width] for line in text.split("\n") for start in range(0, len(line), width))
+
+
+def buried(text, seed=0):
+    choose = random.Random(seed).choices
+    return "\n".join([*choose(NOISE, k=30), text, *choose(NOISE, k=10), ""])
+
+
+DISGUISES = {
+    "alone": lambda text: text,
+    "buried": buried,
+    "prefixed": lambda text: buried(prefixed(text, "2025-01-02 10:00:01,123 [rank3]: \x1b[31m")),
+    "cut": lambda text: buried(prefixed(cut(text, 60), "[rank0]: ")),
+    "wrapped": lambda text: buried("\n".join(textwrap.fill(line, 72) for line in text.split("\n"))),
+    "docker json": lambda text: "\n".join(json.dumps({"log": f"{line}\n"}) for line in buried(text).split("\n")),
+    "powershell": lambda text: buried(text).replace("\n", "\r\n").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_public_messages(public_data, disguise):
+    for line in (public_data / "errors.jsonl").read_text(encoding="utf-8").splitlines():
+        message = json.loads(line)
+        found = findings(DISGUISES[disguise](message["text"]))
+        assert (found[0]["code"] if found else "not-memory") in message["causes"], message
+        if message["bytes"]:
+            assert found[0]["bytes"] == pytest.approx(message["bytes"], rel=0.01), message
+
+
+@pytest.mark.parametrize(
+    ("message", "code", "size"),
+    [
+        ("Out of memory allocating 200,000,000,000 bytes (allocated so far: 4,096 bytes).", "gpu-oom", 2 * 10**11),
+        (
+            "Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.15GiB (rounded to 1233125376)",
+            "gpu-oom",
+            1233125376,
+        ),
+        ("OOM when allocating tensor with shape[10,20] and type float on /device:GPU:0", "gpu-oom", 800),
+        ("OOM when allocating tensor with shape[10] and type double on /device:CPU:0", "host-alloc-refused", 80),
+        ("Cuda Error in allocate: 2 (out of memory)", "gpu-oom", None),
+        ("MemoryError: Unable to allocate 4. GiB for an array with shape (247985, 2)", "host-alloc-refused", 2**32),
+        ("pyarrow.lib.ArrowMemoryError: realloc of size 2147483648 failed", "host-alloc-refused", 2**31),
+        ("NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory", "pinned-alloc", None),
+        (
+            "    return data.pin_memory(device)\n    ^^^^^^\nRuntimeError: CUDA error: out of memory",
+            "pinned-alloc",
+            None,
+        ),
+        ("    ForkingPickler(file, protocol).dump(obj)\nMemoryError", "pickled-data", None),
+        ("    x = pickle.load(file)\n_pickle.UnpicklingError: pickle data was truncated", "file-truncated", None),
+        ("OSError: [WinError 1455] Le fichier d’échange est trop petit", "commit-limit", None),  # noqa: RUF001
+        ("OSError: [Errno 28] Auf dem Gerät ist kein Speicherplatz mehr verfügbar: '/dev/shm/x'", "shm-full", None),
+        ("OSError: [Errno 28] No space left on device: '/data/last.pt'", "disk-full", None),
+        ("Resource exhausted: Out of memory while trying to allocate 68852648264 bytes.", "gpu-oom", 68852648264),
+        (r'OSError: [WinError 1455] Error loading "C:\lora-train\mysql\cudnn.dll"', "commit-limit", None),
+        ("OSError: [Errno 28] No space left on device: '/media/usb/a.npy'", "disk-full", None),
+        ("Killed" + "\n." * 99 + "\nJOB 1 ON n1 CANCELLED DUE TO TIME LIMIT", "host-oom-kill", None),
+        ("ValueError: too many fds", "open-files", None),
+        (" 45%|██ | 4/9 [00:01<00:02, 3it/s]Killed", "host-oom-kill", None),
+        ("./run.sh: line 12: 31337 Killed                  python train.py", "host-oom-kill", None),
+        ("    Last State:     Terminated\n      Reason:       OOMKilled", "host-oom-kill", None),
+        ("1234567      train  gpu  4 OUT_OF_ME+    0:125", "host-oom-kill", None),
+        ("failed (exitcode: -7) local_rank: 0 (pid: 37386)", "shm-full", None),
+        ('    "\\u001b[0;31mMemoryError\\u001b[0m: "', "host-alloc-refused", None),
+    ],
+)
+def test_kinds_of_message(message, code, size):
+    first = findings(buried(message))[0]
+    assert (first["code"], first["bytes"]) == (code, size)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "ImportError: libgomp.so.1: cannot allocate memory in static TLS block",
+        "OSError: [Errno 24] inotify instance limit reached",
+        "RuntimeError: unable to mmap 4976698672 bytes from file <m.safetensors>: No such device (19)",
+        "RuntimeError: unable to open shared memory object </torch_1_2> in read-write mode: Permission denied (13)",
+        "pcieport 0000:00:1c.0: PCIe Bus Error: severity=Corrected",
+        "429 RESOURCE_EXHAUSTED: Quota exceeded",
+        "ValueError: cannot reshape array of size 10 into shape (3,4)",
+        '"OOMKilled": false,\n"ExitCode": 137',
+        "*** STEP 1.0 ON n1 CANCELLED AT 2025-01-01T00:00:00 DUE TO TIME LIMIT ***\nsrun: error: n1: task 0: Killed",
+        '  File "a.py", line 3, in f\n    check("CUDA out of memory")\nKeyError: 3',
+        "    except torch.cuda.OutOfMemoryError:",
+        "tests/test_oom.py::test_cuda_out_of_memory PASSED",
+        "mutants: 12 killed",
+        "[2025-01-01 10:00:00] the process finished with exit code 1\n37%|███",
+        "",
+    ],
+)
+def test_look_alikes(message):
+    assert codes(message) == codes(buried(message)) == []
+
+
+def test_no_wording_slows_the_search_with_a_clue_that_any_log_holds():
+    assert min(len(wording.clue) for rule in RULES for wording in rule.wordings) >= 4
+
+
+@pytest.mark.parametrize("width", range(40, 110, 3))
+def test_wrapped_anywhere(width):
+    [found] = findings(prefixed(cut(GPU_OOM, width), "0: "))
+    assert (found["code"], found["bytes"]) == ("gpu-oom", 2.5 * 2**30)
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: gzip.compress(text.encode("utf-16")),
+        lambda text: bz2.compress(text.encode()),
+        lambda text: lzma.compress(text.encode()),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("gbk"),
+    ],
+)
+def test_encodings(encode):
+    [found] = findings(encode("开始\r\na\rb\r\nOSError: [WinError 1455] 页面文件太小\r\n"))
+    assert (found["code"], found["evidence"][0]["line"]) == ("commit-limit", 3)
+
+
+def test_unfinished_gzip_is_read_as_far_as_it_goes(tmp_path):
+    (tmp_path / "log").write_bytes(gzip.compress(buried(GPU_OOM).encode())[:-12])
+    result = invoke("explain", tmp_path / "log")
+    assert result.stdout.startswith("gpu-oom") and "only in part" in result.stderr
+
+
+def test_ranks_are_merged_and_keep_their_own_tracebacks():
+    calls = {0: "    x = x.pin_memory()", 1: "    y = model(x)", 2: "    y = model(x)"}
+    log = [f"[rank{rank}]: {call}" for rank, call in calls.items()]
+    log += [f"[rank{rank}]: RuntimeError: CUDA error: out of memory" for rank in calls]
+    [found] = findings("\n".join(log))
+    assert found["code"] == "pinned-alloc"
+    assert [(item["line"], item["count"]) for item in found["evidence"]] == [(4, 1), (5, 2)]
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["Killed", GPU_OOM], ["gpu-oom", "host-oom-kill"]),
+        (["Bus error (core dumped)", "OSError: [Errno 122] Disk quota exceeded"], ["disk-full"]),
+        (["ValueError: cannot mmap an empty file", "OSError: Disk quota exceeded"], ["disk-full", "file-truncated"]),
+        (["WARNING: CUDA out of memory, skipping the batch", SHM_WRITE], ["shm-full", "gpu-oom"]),
+        (["Using synchronous transfer as pinned memory (512 bytes) failed", GPU_OOM], ["gpu-oom", "pinned-alloc"]),
+    ],
+)
+def test_root_cause_comes_first(lines, expected):
+    assert codes("\n".join(lines)) == expected
+
+
+def test_several_causes_are_told_apart():
+    found = findings("Bus error (core dumped)")
+    assert [(item["code"], item["certainty"]) for item in found] == [
+        ("shm-full", "likely"),
+        ("file-truncated", "possible"),
+        ("disk-full", "possible"),
+    ]
+    assert len({item["check"] for item in found}) == 3
+
+
+@pytest.mark.parametrize("lines_before", range(1305, 1316))
+def test_message_across_a_block_boundary(lines_before):
+    message = "    x = x.pin_memory()\n" + cut(
+        "RuntimeError: in thread 3, for the device 0, CUDA error: out of memory", 55
+    )
+    [found] = findings(("." * 99 + "\n") * lines_before + message + "\n" + ("." * 99 + "\n") * 20)
+    [evidence] = found["evidence"]
+    assert (found["code"], evidence["line"], evidence["count"]) == ("pinned-alloc", lines_before + 2, 1)
+
+
+@pytest.mark.parametrize("filler", ["step 1 loss 0.25\n", "45%|###| 4/9\r", "x"])
+def test_memory_does_not_grow_with_the_log(filler):
+    def peak(size):
+        log = gzip.compress((filler * (size // len(filler)) + " " + GPU_OOM).encode(), 1)
+        tracemalloc.start()
+        [found] = findings(log)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert "CUDA out of memory" in found["evidence"][0]["text"]
+        assert len(found["evidence"][0]["text"]) < 500
+        return most
+
+    assert peak(2**22) < peak(2**20) + 2**20
+
+
+@given(st.lists(st.sampled_from([*NOISE, GPU_OOM[:60], "\n", "\r", '{"log": ', '"', "İ", "Killed"]) | st.text()))
+def test_any_text_is_read(parts):
+    text = "".join(parts) + "\n\n" + SHM_WRITE
+    assert "shm-full" in codes(b"\n" + text.encode(errors="replace"))
+
+
+def test_command_quotes_the_log_as_text(tmp_path):
+    log = tmp_path / "job.log"
+    log.write_text(buried(f"[bold]\a {GPU_OOM}"), encoding="utf-8")
+    output = " ".join(cli("explain", log).stdout.split())
+    assert output.startswith("gpu-oom")
+    assert r"line 31: [bold]\x07 torch.OutOfMemoryError" in output
+    assert "2.5 GiB" in output
+
+
+def test_saved_host_gives_its_limit_and_fixes(tmp_path):
+    host = {"platform": "linux", "environment": "docker", "shm": {"total": 2**26, "free": 2**25}}
+    (tmp_path / "host.json").write_text(json.dumps(host))
+    [found] = cli_json("explain", "-", "--host", tmp_path / "host.json", input=SHM_WRITE)["findings"]
+    assert found["host_limit"] == "/dev/shm: 32 MiB free of 64 MiB"
+    assert any("--shm-size" in fix["text"] for fix in found["fixes"])
+
+
+def test_unexplained_death_exits_1():
+    result = cli("explain", input="RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly", code=1)
+    assert "line 1" in result.stdout
+    assert "mmaptool watch" in result.stdout
+
+
+def test_codes_are_described():
+    assert "shm-full" in cli("explain", "--code", "oom", code=2).stderr
+    page = (ROOT / "docs" / "explain.md").read_text(encoding="utf-8")
+    for code in Code:
+        described = invoke_json("explain", "--code", code)
+        assert f"| `{code}` | {described['message']} |" in page
+        assert described["meaning"] and described["check"]
+
+
+def test_a_refusal_of_our_own_is_known_by_its_code():
+    assert codes("NoRoomError: 2 GiB of shared memory cannot fit (open-files): needs 9 open files") == ["open-files"]
+
+
+@pytest.mark.parametrize(
+    ("message", "code", "size"),
+    [
+        ("RuntimeError: One of the subprocesses has abruptly died during map operation.", "host-oom-kill", None),
+        ("MaybeEncodingError: Error sending result: '[array([1])]'. Reason: 'MemoryError()'", "pickled-data", None),
+        ("_pickle.PicklingError: Could not serialize object: MemoryError: ", "pickled-data", None),
+        ("MemoryError when serializing dict item 'data'", "pickled-data", None),
+        ("    return Pickler.dump(self, obj)\nMemoryError", "pickled-data", None),
+        ("box systemd[1]: app.scope: systemd-oomd killed 12 process(es) in this unit.", "host-oom-kill", None),
+        ("systemd-oomd[22]: Killed /a.service due to memory used (32305) / total (33046)", "host-oom-kill", None),
+        (
+            "[ 46.04] __vm_enough_memory: pid: 9, comm: python, bytes: 2147483648 not enough",
+            "host-alloc-refused",
+            2**31,
+        ),
+        ("__vm_enough_memory: pid: 19, comm: python, no enough memory for the allocation", "host-alloc-refused", None),
+        ("RuntimeError: Cannot re-initialize CUDA in forked subprocess. To use CUDA with", "cuda-after-fork", None),
+    ],
+)
+def test_deaths_reported_at_second_hand(message, code, size):
+    first = findings(buried(message))[0]
+    assert (first["code"], first["bytes"]) == (code, size)
+
+
+SLURM_KILL = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.batch."
+
+
+@pytest.mark.parametrize(
+    ("log", "named", "absent"),
+    [
+        ("Killed", "mmaptool check -- COMMAND", "SIZE"),
+        (SLURM_KILL, "#SBATCH --mem", "docker"),
+        ("SLURM_MEM_PER_CPU=4096\n" + SLURM_KILL, "#SBATCH --mem-per-cpu", "--mem "),
+        (f"{SHM_WRITE}\nsrun: error: n1: task 0: Exited with exit code 1", "administrators", "docker"),
+        ("    Last State:     Terminated\n      Reason:       OOMKilled", "resources.limits.memory", "SBATCH"),
+        ('"OOMKilled": true,', "docker run --memory", "SBATCH"),
+        ("=>> PBS: job killed: mem 9000kb exceeded limit 8000kb", "#PBS -l mem", "docker"),
+        ("TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.", "#BSUB -M", "docker"),
+    ],
+)
+def test_the_fix_is_for_the_place_that_the_log_shows(log, named, absent):
+    fixes = [fix["text"] for fix in findings(log)[0]["fixes"]]
+    assert named in fixes[0] and absent not in " ".join(fixes)
+
+
+def test_a_target_or_a_what_if_gives_the_fix_its_number(tmp_path):
+    (tmp_path / "log").write_text(SLURM_KILL)
+    (tmp_path / "job.sh").write_text("#!/bin/sh\n#SBATCH -c 4\n#SBATCH --mem-per-cpu=2G\n")
+    for options, fix in [
+        (["--target", tmp_path / "job.sh"], "job.sh line 3: change it to `#SBATCH --mem-per-cpu=4G`"),
+        (["--memory", "1g", "--platform", "linux"], "#SBATCH --mem=2G"),
+    ]:
+        assert invoke_json("explain", tmp_path / "log", *options)["findings"][0]["fixes"][0]["text"].endswith(fix)
+
+
+def test_all_of_a_node_is_not_a_limit_of_nothing(tmp_path):
+    (tmp_path / "log").write_text(SLURM_KILL)
+    (tmp_path / "job.sh").write_text("#!/bin/sh\n#SBATCH --mem=0\n")
+    found = invoke_json("explain", tmp_path / "log", "--target", tmp_path / "job.sh")["findings"][0]
+    assert found["host_limit"] is None
+    assert "use a node with more" in found["fixes"][0]["text"]
