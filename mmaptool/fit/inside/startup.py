@@ -7,7 +7,7 @@ import importlib.util
 import sys
 from typing import Any
 
-from . import child, memory, shm_files
+from . import child, cores, memory, shm_files
 
 # Written to a folder that is first on PYTHONPATH.
 SITECUSTOMIZE = """\
@@ -33,6 +33,7 @@ except ImportError as error:
 
 def watch_for_torch() -> None:
     shm_files.record()
+    cores.show(child.task().get("cpus"))
     sys.meta_path.insert(0, _TorchFinder())
 
 
