@@ -1,0 +1,101 @@
+"""What a job takes, as plain data. `plan` fills it in from constants, and `check` from a measurement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Memory = Literal["private", "shm", "shared", "pinned", "kernel"]
+
+
+@dataclass(frozen=True)
+class Use:
+    """Memory that cannot be reclaimed. `shm` is in /dev/shm, and `shared` is shared without it.
+
+    Memory that `is_assumed` was neither measured nor follows from torch's source, so it alone never fails a job.
+    """
+
+    what: str
+    size: int
+    kind: Memory = "private"
+    is_assumed: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"what": self.what, "bytes": self.size, "kind": self.kind}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one process reserves and holds open, whether it touches it or not."""
+
+    writable: int = 0  # private and writable: what `ulimit -d` and the commit limit count
+    other: int = 0  # the rest of its address space
+    descriptors: int = 0
+    mappings: int = 0
+
+    def __add__(self, more: Footprint) -> Footprint:
+        return Footprint(
+            self.writable + more.writable,
+            self.other + more.other,
+            self.descriptors + more.descriptors,
+            self.mappings + more.mappings,
+        )
+
+
+@dataclass(frozen=True)
+class LoaderCosts:
+    """One DataLoader of one rank, at a moment when it is being read or its workers are alive.
+
+    The judge adds what every DataLoader has: the batches in flight, their pinned copies, the semaphores, and the
+    threads, pipes and segments of the training process and of each worker.
+    """
+
+    workers: int
+    prefetch: int
+    parts: tuple[int, ...]  # the bytes of each tensor of the largest batch; a worker sends these through /dev/shm
+    piped: int = 0  # the rest of that batch, which a worker pickles
+    name: str = ""  # empty where the job has only one loader
+    waiting: int | None = None  # batches left in the pass, the one in use included; None if it has no known end
+    in_use: int = 1  # batches that the loop holds during a step; 0 while it reads another loader and holds none
+    overlaps: bool = True  # for a moment one more: the next batch arrives while the loop still holds the last
+    in_a_row: Callable[[int], float] = float  # so many batches in a row, in units of the largest
+    pin_memory: bool = False
+    keeps_descriptors: bool = True  # False under torch's file_system sharing strategy
+    uses: tuple[Use, ...] = ()  # of all its workers together: their interpreters, copies and samples being collated
+    worker: Footprint = Footprint()  # of one worker, before the judge adds its threads and the batches that it sends
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one rank holds at one moment of the job. Stages never add up."""
+
+    name: str  # it completes "at the peak, while ...", as "training" does
+    uses: tuple[Use, ...]
+    process: Footprint  # of the training process, before the judge adds what its loaders take
+    loaders: tuple[LoaderCosts, ...] = ()
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The whole job on one host. The judge multiplies each stage by the ranks, and adds NCCL's buffers."""
+
+    stages: tuple[Stage, ...]
+    ranks: int = 1
+    common: tuple[Use, ...] = ()  # held once on the host in every stage, however many ranks there are
+    has_nccl: bool = False  # the ranks talk through NCCL, whose buffers are not among the uses
+    gpu: int = 0  # on each rank's device
+    request: int = 0  # the largest single allocation
+    segment: int = 0  # the largest shared segment that is not a batch
+    forked: int = 0  # a private block that a fork asks for again
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stage over all ranks, with all that the judge adds. The largest use comes first."""
+
+    name: str
+    uses: tuple[Use, ...]
+
+    def total(self, *kinds: Memory) -> int:
+        return sum(use.size for use in self.uses if not kinds or use.kind in kinds)
