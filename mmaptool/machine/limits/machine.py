@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from mmaptool.errors import InputError, UsageError
@@ -29,6 +30,7 @@ from mmaptool.units import format_size, parse_size
 _PLATFORMS: dict[str, Platform] = {"linux": "linux", "windows": "windows", "macos": "macos"}
 _PLATFORMS |= {"win32": "windows", "darwin": "macos"}
 _MOST_GPUS = 1024
+_MOST_CPUS = 8192  # the most that Linux can be built for
 
 
 def machine(
@@ -40,6 +42,7 @@ def machine(
     gpu_memory: str | int | None = None,
     platform: str | None = None,
     ranks: int = 1,
+    cpus: int | None = None,
 ) -> Host:
     """The keywords are the commands' options. With `gpu_memory`, each rank has an idle GPU of that size."""
     is_given = host is not None
@@ -64,6 +67,10 @@ def machine(
     if gpu_memory is not None:
         size = parse_size(gpu_memory)
         host = replace(host, gpus=(Gpu(total=size, free=size),) * min(ranks, _MOST_GPUS), gpus_ordered=True)
+    if cpus is not None:
+        if not isinstance(cpus, Integral) or not 1 <= cpus <= _MOST_CPUS:
+            raise UsageError(f"--cpus is {cpus!r}", f"give one node's cores, a whole number from 1 to {_MOST_CPUS:,}")
+        host = replace(host, cpus=int(cpus), usable_cores=int(cpus))
     return host
 
 
@@ -93,7 +100,16 @@ def _with_target(host: Host, target: Target, memory: int | None, has_shm_size: b
     limits = replace(host.limits, slurm=slurm, open_files=target.open_files or host.limits.open_files)
     gpus = (Gpu(),) * min(target.gpus, _MOST_GPUS) if target.gpus and not host.gpus else host.gpus
     host = replace(host, environment=target.environment, limits=limits, gpus=gpus, target=target)
+    if target.cpus is not None:
+        host = _with_cores(host, min(target.cpus, _MOST_CPUS), is_node)
     return host if shm is None else _with_shm(host, shm)
+
+
+def _with_cores(host: Host, cores: int, is_node: bool) -> Host:
+    """Give the job these cores. On a known node, `os.cpu_count` still counts all of the node's."""
+    if is_node and host.cpus:
+        return replace(host, usable_cores=min(cores, host.cpus))
+    return replace(host, cpus=cores, usable_cores=cores)
 
 
 def _as_unseen_node(host: Host, target: Target) -> Host:

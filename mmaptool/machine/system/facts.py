@@ -166,6 +166,7 @@ class Target:
     slurm: Allocation | None = None
     notes: tuple[str, ...] = ()
     launches: tuple[Launch, ...] = ()
+    cpus: int | None = None  # whole cores on one node, for all of its ranks
 
     def launch_past(self, ranks: int) -> Launch | None:
         """The greatest that surely starts more processes than these."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -93,7 +94,16 @@ def _job(name: str, chain: list[YamlNode], variables: dict[str, str], notes: tup
     target = Target(service.path, "docker", memory, (shm,) if shm else (), gpus, open_files, notes=notes)
     # `count: all` is counted as 1 above, which says nothing of how many processes there are.
     node = Node(gpus if gpus > 1 else 0, variables | _environment(chain))
-    return Candidate((name,), likeness, replace(target, launches=tuple(launches_of(get, node))))
+    return Candidate((name,), likeness, replace(target, launches=tuple(launches_of(get, node)), cpus=_cores(get)))
+
+
+def _cores(get: Callable[[str], YamlNode]) -> int | None:
+    """Return the less of the quota, rounded up, and the cores of `cpuset`."""
+    quota = (get("deploy resources limits cpus") or get("cpus")).text
+    allowed = math.ceil(float(quota)) if re.fullmatch(r"\d{0,9}\.?\d{1,9}", quota) else 0
+    ranges = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", get("cpuset").text)
+    pinned = sum(int(last or first) - int(first) + 1 for first, last in ranges)
+    return min((count for count in (allowed, pinned) if count > 0), default=None)
 
 
 def _environment(chain: list[YamlNode]) -> dict[str, str]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from decimal import Decimal
 
 from mmaptool.machine.system.facts import Launch, Setting, Target
@@ -41,7 +43,17 @@ def _job(manifest: YamlNode, wanted: str | None) -> Candidate | None:
     likeness = bool(gpus), *signs[:2], "Job" in manifest["kind"].text, *signs[2:]
     started = tuple(launch for _, container in pods for launch in _launches(manifest["spec"], container))
     target = Target(manifest.path, "kubernetes", memory, shm, gpus, notes=tuple(dict.fromkeys(notes)), launches=started)
-    return Candidate(names, likeness, target)
+    cores = max(_cores(pod, container) for pod, container in pods)
+    return Candidate(names, likeness, replace(target, cpus=cores or None))
+
+
+def _cores(pod: YamlNode, container: YamlNode) -> int:
+    """Return the limit, or else the request, rounded up. It is 0 where there is neither."""
+    for keys in ("resources limits cpu", "resources requests cpu"):
+        match = re.fullmatch(r"(\d{0,9}\.?\d{1,9})(m?)", (container[keys] or pod[keys]).text)
+        if match:
+            return math.ceil(Decimal(match[1]) / (1000 if match[2] else 1))
+    return 0
 
 
 def _launches(spec: YamlNode, container: YamlNode) -> Iterator[Launch]:

@@ -47,7 +47,9 @@ def read(path: str, text: str) -> Target:
         *launches(text, lambda offset: f"{path} line {text.count(chr(10), 0, offset) + 1}", node),
         Launch(node.tasks, f"it asks for {node.tasks} tasks on a node"),
     )
-    return Target(path, "slurm", (memory,), (), node.gpus, slurm=slurm, notes=tuple(notes), launches=started)
+    has_cores = "--exclusive" not in options and ("--cpus-per-task" in options or "--cpus-per-gpu" in options)
+    cores = cpus if has_cores else None
+    return Target(path, "slurm", (memory,), (), node.gpus, None, slurm, tuple(notes), started, cores)
 
 
 def _directives(path: str, text: str) -> tuple[dict[str, _Directive], list[str]]:
