@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 
 from mmaptool.errors import MmaptoolError
 from mmaptool.findings import Code
-from mmaptool.fit import costs
 from mmaptool.fit.inside.child import checkpoint, emit, meet, rank, scratch, step
+from mmaptool.fit.judge import constants
 from mmaptool.fit.plan.workload import Data, Workload
 from mmaptool.fit.supervision import gauge
 from mmaptool.machine.limits.needs import pinned_block
@@ -30,7 +30,7 @@ from mmaptool.units import MiB, TiB, format_size
 Bytes = NDArray[np.uint8]
 
 # What one page of page tables maps. One touch in each is enough to make them all.
-SPAN = mmap.PAGESIZE**2 // costs.PAGE_TABLE_ENTRY
+SPAN = mmap.PAGESIZE**2 // constants.PAGE_TABLE_ENTRY
 _serials = itertools.count()
 
 

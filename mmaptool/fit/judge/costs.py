@@ -64,6 +64,9 @@ class LoaderCosts:
     keeps_descriptors: bool = True  # False under torch's file_system sharing strategy
     uses: tuple[Use, ...] = ()  # of all its workers together: their interpreters, copies and samples being collated
     worker: Footprint = Footprint()  # of one worker, before the judge adds its threads and the batches that it sends
+    assumed: Footprint = Footprint()  # of one worker, beside `worker`: what CUDA's libraries are taken to reserve
+    is_forked: bool = True  # a forked worker inherits the pipes of all the others
+    has_threads: bool = True  # False while the workers are being started, before anything is put in a queue
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Stage:
     uses: tuple[Use, ...]
     process: Footprint  # of the training process, before the judge adds what its loaders take
     loaders: tuple[LoaderCosts, ...] = ()
+    assumed: Footprint = Footprint()  # beside `process`: what CUDA's libraries are taken to reserve
+    counted_twice: int = 0  # writable bytes in these footprints that are freed before the rest is taken
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,8 @@ class Costs:
     request: int = 0  # the largest single allocation
     segment: int = 0  # the largest shared segment that is not a batch
     forked: int = 0  # a private block that a fork asks for again
+    assumed_gpu: int = 0  # beside `gpu`: what CUDA's contexts are taken to hold
+    commit: int = 0  # charged to the commit limit once on the host, and to nothing else
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ class Cure:
 
     fix: Fix
     job: Job
+    is_costly: bool = False  # more trouble than running with fewer workers, and so offered after that
+    precedes_raising: bool = False  # offered before a larger /dev/shm or commit limit that takes an administrator
 
 
 class Job(Protocol):

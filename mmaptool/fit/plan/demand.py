@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mmaptool.fit import costs
+from mmaptool.fit.judge import constants
 from mmaptool.fit.plan.workload import Workload
 from mmaptool.machine.limits.needs import nccl_shm, pinned_block
 from mmaptool.machine.system.facts import Host
@@ -73,11 +73,11 @@ def pins(work: Workload, host: Host) -> bool:
 
 
 def torch_process(host: Host) -> int:
-    return costs.TORCH_PROCESS + costs.CUDA_BUILD * host.has_gpu
+    return constants.TORCH_PROCESS + constants.CUDA_BUILD * host.has_gpu
 
 
 def _main_process(work: Workload, host: Host) -> Iterator[Use]:
-    yield Use("Python and torch", torch_process(host) + costs.CUDA_CONTEXT * host.has_gpu)
+    yield Use("Python and torch", torch_process(host) + constants.CUDA_CONTEXT * host.has_gpu)
     yield Use("--reserve", work.reserve)
 
 
@@ -105,23 +105,23 @@ def _loading_copies(work: Workload, host: Host) -> Iterator[Use]:
 def _workers(work: Workload, host: Host) -> Iterator[Use]:
     workers, method = work.loader.workers, work.loader.start_method
     each = torch_process(host) if work.loader.pickles else _forked_worker(work)
-    each += costs.CUDA_CONTEXT * (work.layout.home == "gpu" and work.loader.pickles)
+    each += constants.CUDA_CONTEXT * (work.layout.home == "gpu" and work.loader.pickles)
     has_tracker = host.platform != "windows" and (work.loader.pickles or work.layout.name == "python-shm")
     helpers = has_tracker + (workers > 0 and method == "forkserver")
     yield Use(f"{format_count(workers, 'worker')} ({method})", workers * each)
-    yield Use("multiprocessing's helpers", helpers * costs.HELPER_PROCESS)
+    yield Use("multiprocessing's helpers", helpers * constants.HELPER_PROCESS)
     yield Use("the data, pickled into each worker", workers * work.data.size * work.copies_data)
 
 
 def _forked_worker(work: Workload) -> int:
-    opens_many = work.layout.name in ("mmap", "mmap-copy") and work.data.files > costs.FILES_BEFORE_COLLECTION
-    return costs.FORKED_WORKER + costs.FULL_COLLECTION * opens_many
+    opens_many = work.layout.name in ("mmap", "mmap-copy") and work.data.files > constants.FILES_BEFORE_COLLECTION
+    return constants.FORKED_WORKER + constants.FULL_COLLECTION * opens_many
 
 
 def samples_being_collated(work: Workload) -> int:
     if work.layout.name == "mmaptool":
         return work.batch_bytes * (work.loader.workers > 0)
-    return work.batch_bytes + work.batch_samples * len(work.sample_parts) * costs.PER_SAMPLE_TENSOR
+    return work.batch_bytes + work.batch_samples * len(work.sample_parts) * constants.PER_SAMPLE_TENSOR
 
 
 def _batches(work: Workload, host: Host) -> Iterator[Use]:
@@ -141,7 +141,7 @@ def _batches(work: Workload, host: Host) -> Iterator[Use]:
 
 def shuffle_bytes(work: Workload) -> int:
     """mmaptool's loader shuffles without an index."""
-    return work.data.rows * costs.PER_SHUFFLED_ROW * (work.loader.shuffle and work.layout.name != "mmaptool")
+    return work.data.rows * constants.PER_SHUFFLED_ROW * (work.loader.shuffle and work.layout.name != "mmaptool")
 
 
 def _shuffle(work: Workload) -> Use:
@@ -150,7 +150,7 @@ def _shuffle(work: Workload) -> Use:
 
 def page_tables(work: Workload, host: Host) -> int:
     """Of one process that has touched all the data. They stay when the data is evicted from the cache."""
-    return work.data.size * costs.PAGE_TABLE_ENTRY // host.page_size
+    return work.data.size * constants.PAGE_TABLE_ENTRY // host.page_size
 
 
 def _mappings(work: Workload, host: Host) -> Iterator[Use]:
@@ -160,12 +160,12 @@ def _mappings(work: Workload, host: Host) -> Iterator[Use]:
     mapped = work.layout.home == "files" and not work.copies_data
     holders = max(workers, 1) if work.layout.home == "files" else workers + 1
     yield Use("page tables", holders * page_tables(work, host), "kernel")
-    yield Use("open mappings", holders * work.data.files * costs.PER_MAPPED_FILE * mapped)
+    yield Use("open mappings", holders * work.data.files * constants.PER_MAPPED_FILE * mapped)
 
 
 def gpu_bytes(work: Workload, host: Host) -> int:
     """On each rank's device. Other layouts move batches there, which only pin_memory makes certain."""
     if work.layout.home == "gpu":
         contexts = 1 + work.loader.workers * work.loader.pickles
-        return contexts * costs.CUDA_CONTEXT + work.data.size + 3 * work.batch_bytes
-    return (costs.CUDA_CONTEXT + 2 * work.batch_bytes) * pins(work, host)
+        return contexts * constants.CUDA_CONTEXT + work.data.size + 3 * work.batch_bytes
+    return (constants.CUDA_CONTEXT + 2 * work.batch_bytes) * pins(work, host)

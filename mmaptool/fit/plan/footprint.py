@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mmaptool.fit import costs
+from mmaptool.fit.judge import constants
 from mmaptool.fit.plan import demand
 from mmaptool.fit.plan.workload import Workload
 from mmaptool.machine.limits.needs import Needs
@@ -53,7 +53,7 @@ def _footprints(work: Workload, host: Host) -> tuple[tuple[Footprint, Footprint]
     size, workers, lazy = work.data.size, work.loader.workers, work.layout.home == "files" and not work.layout.pickled
     main = _interpreter(host) + Footprint(work.reserve) + (Footprint() if lazy and workers else _data(work, host))
     # Pickling an array copies it into a bytes object, and that into the pickle's buffer.
-    pickling = int(size * (2 + costs.PICKLE_BUFFER_SLACK)) * work.copies_data
+    pickling = int(size * (2 + constants.PICKLE_BUFFER_SLACK)) * work.copies_data
     if not workers:
         started = worker = Footprint()
     else:
@@ -74,17 +74,17 @@ def _cores(host: Host) -> int:
 
 
 def _interpreter(host: Host) -> Footprint:
-    threads = min(_cores(host), costs.MOST_BLAS_THREADS) - 1
+    threads = min(_cores(host), constants.MOST_BLAS_THREADS) - 1
     base = Footprint(
-        costs.TORCH_WRITABLE + threads * (costs.BLAS_BUFFER + _stack(host)),
-        costs.TORCH_ADDRESS_SPACE - costs.TORCH_WRITABLE,
-        costs.BASE_DESCRIPTORS,
-        costs.BASE_MAPPINGS + 3 * threads,
+        constants.TORCH_WRITABLE + threads * (constants.BLAS_BUFFER + _stack(host)),
+        constants.TORCH_ADDRESS_SPACE - constants.TORCH_WRITABLE,
+        constants.BASE_DESCRIPTORS,
+        constants.BASE_MAPPINGS + 3 * threads,
     )
     if not host.has_gpu:
         return base
-    libraries = costs.CUDA_BUILD_WINDOWS_COMMIT * (host.platform == "windows")
-    return base + Footprint(costs.CUDA_BUILD + libraries, costs.CUDA_BUILD_ADDRESS_SPACE)
+    libraries = constants.CUDA_BUILD_WINDOWS_COMMIT * (host.platform == "windows")
+    return base + Footprint(constants.CUDA_BUILD + libraries, constants.CUDA_BUILD_ADDRESS_SPACE)
 
 
 def _data(work: Workload, host: Host) -> Footprint:
@@ -94,7 +94,7 @@ def _data(work: Workload, host: Host) -> Footprint:
         "mmap-held": Footprint(0, size, files, files),
         "mmap-copy": Footprint(size, 0, files, files),
         # It holds no descriptors, and reads without mapping unless as much room again is left for the threads.
-        "mmaptool": Footprint(0, min(size, (work.loader.workers + 2) * (costs.MALLOC_ARENA + _stack(host)))),
+        "mmaptool": Footprint(0, min(size, (work.loader.workers + 2) * (constants.MALLOC_ARENA + _stack(host)))),
         "ram": Footprint(size),
         "shared-array": Footprint(0, size, 2 * len(work.data.row_parts), len(work.data.row_parts)),
         "python-shm": Footprint(0, size, 3, 1),  # two descriptors, and the resource tracker's pipe
@@ -112,14 +112,14 @@ def _loading(work: Workload, host: Host) -> Footprint:
 
 
 def _pipes(workers: int) -> Footprint:
-    return Footprint(0, 0, workers * costs.DESCRIPTORS_PER_WORKER, workers * costs.MAPPINGS_PER_WORKER)
+    return Footprint(0, 0, workers * constants.DESCRIPTORS_PER_WORKER, workers * constants.MAPPINGS_PER_WORKER)
 
 
 def _threads(count: int, host: Host) -> Footprint:
     if not count or host.platform != "linux":
         return Footprint()
-    arenas = min(count, costs.ARENAS_PER_CORE * _cores(host)) + 1
-    return Footprint(count * _stack(host), arenas * costs.MALLOC_ARENA)
+    arenas = min(count, constants.ARENAS_PER_CORE * _cores(host)) + 1
+    return Footprint(count * _stack(host), arenas * constants.MALLOC_ARENA)
 
 
 def _keeps_descriptors(host: Host) -> bool:
@@ -129,7 +129,7 @@ def _keeps_descriptors(host: Host) -> bool:
 
 def _stack(host: Host) -> int:
     """glibc gives each thread a stack of `ulimit -s`."""
-    return host.limits.stack.soft or costs.THREAD_STACK
+    return host.limits.stack.soft or constants.THREAD_STACK
 
 
 def _held_batches(work: Workload, host: Host, count: int) -> Footprint:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from mmaptool.findings import Code, Finding, Fix, Verdict, worst
-from mmaptool.fit import costs
+from mmaptool.fit.judge import constants
 from mmaptool.fit.plan import demand, footprint
 from mmaptool.fit.plan.demand import Phase
 from mmaptool.fit.plan.workload import LAYOUTS, Workload
@@ -155,7 +155,7 @@ def _mistakes(work: Workload, host: Host) -> Iterator[Finding]:
         and host.platform == "linux"
     ):
         # The worker's queues take some of them.
-        needed, most = work.data.files + 4, costs.FORKSERVER_DESCRIPTORS - 1
+        needed, most = work.data.files + 4, constants.FORKSERVER_DESCRIPTORS - 1
         if needed > most:
             message = f"a tensor for each file needs {needed:,} descriptors, and the fork server passes at most {most}"
             yield Finding(Code.OPEN_FILES, Verdict.FAILS, message, needed, most, (Fix("share one large tensor"),))
@@ -259,7 +259,7 @@ def _notes(work: Workload, host: Host, ram: int) -> Iterator[str]:
 def _assumptions(work: Workload, host: Host) -> Iterator[str]:
     process = format_size(demand.torch_process(host))
     if host.has_gpu:
-        context = format_size(costs.CUDA_CONTEXT)
+        context = format_size(constants.CUDA_CONTEXT)
         yield f"Python with torch for CUDA takes {process}, and a CUDA context {context}; neither was measured"
     else:
         yield f"Python with torch takes {process}, as measured for the CPU build on Linux"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 # Each takes a page of /dev/shm: 3 in each of multiprocessing's queues, and 5 in the loader's done event.
@@ -31,6 +31,15 @@ class Needs:
     brief_shm: int = 0
     brief_descriptors: int = 0
 
+    @classmethod
+    def most_of(cls, moments: Sequence[Needs]) -> Needs:
+        """Return the most of each need. An amount is brief only if no moment holds it for long."""
+        most = {name: max(getattr(each, name) for each in moments) for name in vars(moments[0])}
+        most["brief_shm"] = most["shm"] - max(each.shm - each.brief_shm for each in moments)
+        lasting = max(each.descriptors - each.brief_descriptors for each in moments)
+        most["brief_descriptors"] = most["descriptors"] - lasting
+        return cls(**most)
+
 
 @dataclass(frozen=True)
 class BatchQueue:
@@ -52,12 +61,11 @@ class BatchQueue:
     @property
     def shared_batch(self) -> int:
         """A batch from a worker: one segment of whole pages for each tensor."""
-        return sum(-(-part // self.page_size) * self.page_size for part in self.parts) if self.workers else 0
+        return whole_pages(self.parts, self.page_size) if self.workers else 0
 
     @property
     def shm(self) -> int:
-        semaphores = (_SEMAPHORES + self.workers * _SEMAPHORES_PER_WORKER) * self.page_size
-        return self.length * self.shared_batch + semaphores if self.workers else 0
+        return self.length * self.shared_batch + semaphores(self.workers) * self.page_size
 
     @property
     def pinned(self) -> int:
@@ -67,6 +75,15 @@ class BatchQueue:
         """Of /dev/shm alone."""
         segment = max(self.parts, default=0) if self.workers else 0
         return Needs(shm=ranks * self.shm, brief_shm=ranks * self.shared_batch, segment=segment)
+
+
+def semaphores(workers: int) -> int:
+    return _SEMAPHORES + workers * _SEMAPHORES_PER_WORKER if workers else 0
+
+
+def whole_pages(sizes: Iterable[int], page_size: int) -> int:
+    """Return the bytes that segments of these sizes take together."""
+    return sum(-(-size // page_size) * page_size for size in sizes)
 
 
 def nccl_shm(ranks: int) -> int:

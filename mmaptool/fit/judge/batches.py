@@ -1,0 +1,101 @@
+"""The batches that a DataLoader holds at once, and the memory that they take."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from mmaptool.fit.judge.costs import LoaderCosts, Memory, Use
+from mmaptool.machine.limits.needs import pinned_block, semaphores, whole_pages
+from mmaptool.machine.system.facts import Host
+
+
+def shm_kind(host: Host) -> Memory:
+    """Only Linux keeps shared memory in a /dev/shm that has a size."""
+    return "shm" if host.platform == "linux" else "shared"
+
+
+def can_pin(host: Host) -> bool:
+    """torch ignores pin_memory where there is no CUDA device."""
+    return host.gpus != () and host.platform != "macos"
+
+
+def pins(loader: LoaderCosts, host: Host) -> bool:
+    return loader.pin_memory and can_pin(host)
+
+
+def lasting_batches(loader: LoaderCosts) -> int:
+    """Count the batches that are prefetched or in use throughout a step."""
+    count = loader.workers * loader.prefetch + loader.in_use
+    return count if loader.waiting is None else min(count, loader.waiting)
+
+
+def batches_in_flight(loader: LoaderCosts) -> int:
+    """Count the most batches that exist at once, with the one that arrives while the loop holds the last."""
+    count = lasting_batches(loader)
+    return count + 1 if loader.overlaps and loader.waiting != 0 else count
+
+
+def certain_batches(loader: LoaderCosts, host: Host) -> int:
+    """Count the batches in flight that no thread can have drained.
+
+    A pinning thread takes each batch out of shared memory as it arrives, so the queue there fills only if that thread
+    falls behind the workers.
+    """
+    count = batches_in_flight(loader)
+    return min(count, loader.workers) if loader.workers and pins(loader, host) else count
+
+
+def shared_bytes(loader: LoaderCosts, host: Host, count: int) -> int:
+    """A worker sends each tensor as a segment of whole pages."""
+    if not (loader.workers and count):
+        return 0
+    size = sum(loader.parts)
+    rounding = whole_pages(loader.parts, host.page_size) - size
+    return _in_a_row(loader, count, size) + count * rounding
+
+
+def private_bytes(loader: LoaderCosts, count: int) -> int:
+    """Without workers, the whole batch is made in the training process."""
+    size = loader.piped if loader.workers else loader.piped + sum(loader.parts)
+    return _in_a_row(loader, count, size) if count else 0
+
+
+def _in_a_row(loader: LoaderCosts, count: int, size: int) -> int:
+    units = loader.in_a_row(count)
+    return count * size if units == count else int(units * size)  # a float would round a huge size
+
+
+def brief_bytes(loader: LoaderCosts, host: Host) -> int:
+    """Return the shared bytes of the batch that overlaps."""
+    most, lasting = batches_in_flight(loader), lasting_batches(loader)
+    return max(shared_bytes(loader, host, most) - shared_bytes(loader, host, lasting), 0)
+
+
+def pinned_blocks(loader: LoaderCosts, host: Host) -> Counter[int]:
+    """Count the loader's pinned blocks of each size."""
+    if not pins(loader, host):
+        return Counter()
+    count, of_one_batch = batches_in_flight(loader), Counter(map(pinned_block, loader.parts))
+    return Counter({size: tensors * count for size, tensors in of_one_batch.items()})
+
+
+def block_bytes(blocks: Counter[int]) -> int:
+    return sum(size * count for size, count in blocks.items())
+
+
+def batch_uses(loader: LoaderCosts, host: Host) -> Iterator[Use]:
+    count, certain = batches_in_flight(loader), certain_batches(loader, host)
+    shared = shared_bytes(loader, host, certain)
+    yield Use(f"{_batches(loader, certain)} in flight", shared, shm_kind(host))
+    if certain < count:
+        what = f"{_batches(loader, count - certain, 'more ')} waiting to be pinned"
+        yield Use(what, shared_bytes(loader, host, count) - shared, shm_kind(host), is_assumed=True)
+    yield Use(f"{_batches(loader, count)} in flight", private_bytes(loader, count))
+    yield Use(_batches(loader, count, "pinned "), block_bytes(pinned_blocks(loader, host)), "pinned")
+    yield Use("semaphores", semaphores(loader.workers) * host.page_size, shm_kind(host))
+
+
+def _batches(loader: LoaderCosts, count: int, adjective: str = "") -> str:
+    words = f"{count:,} {adjective}{'batch' if count == 1 else 'batches'}"
+    return f"{words} of {loader.name}" if loader.name else words
