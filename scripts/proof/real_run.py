@@ -1,12 +1,14 @@
 """Runs training scripts under real limits and measures them from the kernel's files, sharing no code with mmaptool.
 
 Takes a JSON file of runs, and prints a line for each result. Linux only, as root or in a user namespace.
+A run that names a `folder` is a public program's: it has no limit, and its writes are thrown away.
 """
 
 import contextlib
 import ctypes
 import json
 import os
+import resource
 import runpy
 import signal
 import subprocess
@@ -20,6 +22,7 @@ from pathlib import Path
 RESULT_MARK = "proof-result "
 UNLIMITED_SHM = 2**33
 _PAGE, _POPULATE_WRITE, _SET_CHILD_SUBREAPER = 4096, 23, 36
+_GLANCE_SECONDS, _NEW_RECORD = 0.002, 1.005
 
 
 def numbers(path, unit=1):
@@ -56,6 +59,35 @@ def ram_of_processes(to_beat):
     total = min(total, read()) if total > to_beat else total
     signal_all(pids, signal.SIGCONT)
     return total
+
+
+def rough_ram(pids):
+    """This is quick to read, but counts a page once for each process that shares it, so only its changes are of use."""
+    total = shm_used()
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+            _, resident, not_anonymous, *_ = map(int, file.read(256).split())
+            total += (resident - not_anonymous) * _PAGE
+    return total
+
+
+def follow(process):
+    """Return the peak RAM of a process and its descendants, and the seconds for which reading it halted them.
+
+    An exact reading is slow, so a peak could come and go between two of them. A rough one is therefore taken every
+    few milliseconds, and calls for an exact one as soon as it suggests a new record.
+    """
+    peak, halted, due, pids, overcount = 0, 0.0, 0.0, [], 0
+    while process.poll() is None:
+        if time.monotonic() > due or rough_ram(pids) - overcount > peak * _NEW_RECORD:
+            began, cpu_before = time.monotonic(), time.thread_time()
+            pids = list(descendants(os.getpid()))
+            rough, exact = rough_ram(pids), ram_of_processes(peak)
+            peak, overcount = max(peak, exact), rough - exact
+            halted += time.monotonic() - began
+            due = time.monotonic() + max(0.02, 10 * (time.thread_time() - cpu_before))
+        time.sleep(_GLANCE_SECONDS)
+    return peak, halted
 
 
 def ram_of_cgroup(group):
@@ -107,10 +139,35 @@ def start(run, group, output):
         os._exit(1)
 
 
+def mount_shm(size):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", "/dev/shm"], check=True)
+
+
+def execute_public(run):
+    """Run a program to its end. What it writes under `root`, or as a temporary file, lands in `scratch`.
+
+    The caller gives this process its own namespaces for mounts, the network and process ids, which end with it.
+    """
+    upper, work, temporary = (tempfile.mkdtemp(dir=run["scratch"]) for _ in range(3))
+    layers = f"lowerdir={run['root']},upperdir={upper},workdir={work},userxattr"
+    with open(run["log"], "wb") as log:  # The log may lie under the root, so it is opened before that is covered.
+        subprocess.run(["mount", "-t", "overlay", "-o", layers, "overlay", run["root"]], check=True)
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        mount_shm(UNLIMITED_SHM)
+        environment, began = os.environ | {"TMPDIR": temporary} | run["env"], time.monotonic()
+        process = subprocess.Popen(
+            run["command"], cwd=run["folder"], env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+        peak, halted = follow(process)
+    if process.returncode:
+        return {"error": f"it exited with {process.returncode}; see {run['log']}"}
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    seconds = time.monotonic() - began - halted
+    return {"ram": peak, "seconds": round(seconds), "cpu_seconds": round(used.ru_utime + used.ru_stime)}
+
+
 def execute(run):
-    subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", f"size={run['shm'] or UNLIMITED_SHM}", "tmpfs", "/dev/shm"], check=True
-    )
+    mount_shm(run["shm"] or UNLIMITED_SHM)
     group = Path(tempfile.mkdtemp(dir="/sys/fs/cgroup")) if run["memory"] else None
     if group:
         (group / "memory.swap.max").write_text("0")
@@ -145,9 +202,10 @@ def execute(run):
 if __name__ == "__main__":
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     runs = json.loads(Path(sys.argv[1]).read_text())
-    if any(run["memory"] for run in runs):
+    if any(run.get("memory") for run in runs):
         import torch
 
         torch.ones(1, requires_grad=True).sum().backward()
     for run in runs:
-        print(RESULT_MARK + json.dumps({"run": run, "result": execute(run)}), flush=True)
+        result = execute_public(run) if "folder" in run else execute(run)
+        print(RESULT_MARK + json.dumps({"run": run, "result": result}), flush=True)
