@@ -1,58 +1,117 @@
-"""The script's files in /dev/shm: they take room there, and its own clean-up of them will never run."""
+"""The script's files in /dev/shm. They take room there even while no process holds them, which samples cannot see."""
 
 from __future__ import annotations
 
 import os
+import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from . import child, memory
+from . import child, journal, shadow
 
+SHAPE_VARIABLE = "MMAPTOOL_CONTAINMENT"
 _SHM = "/dev/shm/"
-_USED_FILE = "used"
 
 
 def record() -> None:
-    """Those that it makes, for the guard to remove, and each entry of /dev/shm in which it opens any."""
+    """Note each entry of /dev/shm in which this process opens a file and, where nothing else does, those it makes."""
+    is_contained = os.environ.get(SHAPE_VARIABLE, "none") != "none"
+    scratch = child.scratch()
     used: set[str] = set()
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in ("open", "os.mkdir") or not isinstance(arguments[0], str | bytes | os.PathLike):
+        if event == "shutil.move" and not is_contained:
+            entry = _entry_of(arguments[1])
+            if entry is not None and not os.path.realpath(arguments[0]).startswith(str(scratch)):
+                # This becomes the only copy of a real file.
+                journal.add(scratch / journal.SHM_KEPT, entry)
+        if event not in ("open", "os.mkdir"):
             return
-        path = os.path.abspath(os.fsdecode(arguments[0]))
-        if not path.startswith(_SHM):
+        entry = _entry_of(arguments[0])
+        if entry is None or entry in used:
             return
-        if (event == "os.mkdir" or arguments[2] & os.O_CREAT) and not os.path.lexists(path):
-            _add(child.MADE_FILE, path)
-        if (entry := _SHM + path.removeprefix(_SHM).partition("/")[0]) not in used:
-            used.add(entry)
-            _add(_USED_FILE, entry)
+        is_new = not os.path.lexists(entry)
+        if is_new and event == "open" and not arguments[2] & os.O_CREAT:
+            return
+        used.add(entry)
+        journal.add(scratch / journal.SHM_USED, entry)
+        if is_new and not is_contained:
+            journal.add(scratch / journal.SHM_MADE, entry)
 
-    if memory.DETAILED:
+    if sys.platform == "linux":
         sys.addaudithook(on_event)
 
 
-def _add(listing: str, path: str) -> None:
-    with open(child.scratch() / listing, "ab") as file:
-        file.write(os.fsencode(path) + b"\0")
+def _entry_of(path: object) -> str | None:
+    """Return /dev/shm/a for /dev/shm/a/b, and None for what is not in /dev/shm."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        return None
+    name = os.fsdecode(path)
+    if not name.startswith(_SHM.rstrip("/")):
+        return None
+    return _SHM + os.path.normpath(name)[len(_SHM) :].partition("/")[0]
 
 
 def loose_size(*, since: float = 0) -> int:
-    """Of the files in those entries that this process neither maps nor holds open, which the guard cannot see."""
-    total = 0
-    with suppress(FileNotFoundError), open("/proc/self/maps", "rb") as maps:
-        entries = set((child.scratch() / _USED_FILE).read_bytes().split(b"\0")[:-1])
-        held = {*map(os.fsencode, memory.open_paths()), *(line.split(None, 5)[-1].strip() for line in maps)}
-        for path in (path for entry in entries for path in _files_in(entry) if path not in held):
-            with suppress(OSError):
-                status = os.lstat(path)
-                total += status.st_blocks * 512 * (status.st_ctime >= since)
-    return total
+    """Return the present bytes of the script's files that this process neither maps nor holds open."""
+    return size_of_loose(child.scratch(), [os.getpid()], since=since)
 
 
-def _files_in(entry: bytes) -> Iterator[bytes]:
-    yield entry
-    for folder, _, names in os.walk(entry):
-        yield from (os.path.join(folder, name) for name in names)
+def size_of_loose(scratch: Path, pids: Iterable[int], *, private: str | None = None, since: float = 0) -> int:
+    """Return the bytes of the run's files that none of the processes holds.
+
+    `private` is the folder that the run sees as /dev/shm, for a caller that sees the real one.
+    """
+    if sys.platform != "linux":
+        return 0
+    entries = {*journal.read(scratch / journal.SHM_USED), *journal.read(scratch / journal.SHM_MADE)}
+    entries &= set(_entries_in(_SHM))
+    if private:
+        entries.update(_entries_in(private))
+    elif os.environ.get(SHAPE_VARIABLE) == "redirect":
+        entries.update(entry for entry in _entries_in(_SHM) if _is_private(entry))
+    sizes = {status.st_ino: size for entry in entries for status, size in _files_in(entry) if status.st_ctime >= since}
+    if any(sizes.values()):
+        for inode in (inode for pid in pids for inode in _held_by(pid)):
+            sizes.pop(inode, None)
+    return sum(sizes.values())
+
+
+def _is_private(entry: str) -> bool:
+    """What was in /dev/shm before a redirected run is mounted there, as an overlay or read-only."""
+    with suppress(OSError):
+        return not os.path.ismount(entry) and not os.statvfs(entry).f_flag & os.ST_RDONLY
+    return False
+
+
+def _entries_in(folder: str) -> list[str]:
+    with suppress(OSError):
+        return [os.path.join(folder, name) for name in os.listdir(folder)]
+    return []
+
+
+def _files_in(path: str) -> Iterator[tuple[os.stat_result, int]]:
+    """Yield each file with its bytes. A copy of a shadow's link counts as the copy that a real run would make."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return
+    if stat.S_ISDIR(status.st_mode):
+        for entry in _entries_in(path):
+            yield from _files_in(entry)
+        return
+    origin = shadow.origin_of(path) if stat.S_ISLNK(status.st_mode) else None
+    yield status, sum(size for _, size in _files_in(origin)) if origin else status.st_blocks * 512
+
+
+def _held_by(pid: int) -> Iterator[int]:
+    """Yield the inode of each file in /dev/shm that the process maps or holds open."""
+    with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+        yield from (int(line.split()[4]) for line in maps if b" /dev/shm/" in line)
+    for link in _entries_in(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            if os.readlink(link).startswith(_SHM):
+                yield os.stat(link).st_ino

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import json
 import os
 import shutil
@@ -23,13 +24,23 @@ from typing import Any
 
 import psutil
 
-from mmaptool.fit.inside.child import MADE_FILE, RANK_VARIABLE, REQUESTS, TASK_FILE, emit, scratch
+from mmaptool.errors import UsageError
+from mmaptool.findings import Code
+from mmaptool.fit.containment.enclosure import Enclosure, canary_places
+from mmaptool.fit.containment.permissions import Permissions
+from mmaptool.fit.containment.removal import remove
+from mmaptool.fit.containment.terminal import idle_terminal
+from mmaptool.fit.containment.terms import DENY, REDIRECT
+from mmaptool.fit.inside import journal, shm_files
+from mmaptool.fit.inside.child import RANK_VARIABLE, REQUESTS, TASK_FILE, emit, scratch
 from mmaptool.fit.supervision import gauge
 from mmaptool.units import GiB, MiB
 
 LEAST_FLOOR, FLOOR_SHARE, GREATEST_FLOOR = 16 * MiB, 0.05, 2 * GiB  # of the room at the start, left for others
 FASTEST_FILL = 20 * GiB  # bytes a second; the room is read again before this rate could reach the floor
 TRACKER_GRACE = 3.0  # seconds for multiprocessing's resource tracker to remove what it knows of
+SCRATCH_SHARE = 0.5  # of the disk's free space, which a contained command's writes may take
+REPORT_FILE = "report.json"
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -39,6 +50,9 @@ class Guard:
         self.children: list[subprocess.Popen[bytes]] = []
         self.seen: set[psutil.Process] = set()
         self.dismissed = threading.Event()
+        self.enclosure: Enclosure | None = None
+        self.disk_floor = 0
+        self.shm_files = 0
         self.floors = {
             code: min(max(LEAST_FLOOR, int(room * FLOOR_SHARE)), GREATEST_FLOOR) for code, room in gauge.rooms().items()
         }
@@ -47,6 +61,9 @@ class Guard:
         threading.Thread(target=self._await_dismissal, daemon=True).start()
         try:
             self.children.extend(map(self._start_rank, range(self.order["ranks"])))
+        except UsageError as error:
+            emit(misuse=[error.cause, error.hint])
+            return False
         except OSError as error:
             if error.errno not in (errno.ENOEXEC, errno.ENOENT):
                 raise
@@ -58,14 +75,14 @@ class Guard:
         return True
 
     def _start_rank(self, rank: int) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            self.order["command"],
-            stdin=subprocess.DEVNULL,
-            stdout=sys.stdout,
-            stderr=sys.stderr,
-            env=os.environ | self.order["environment"] | {RANK_VARIABLE: str(rank), "TMPDIR": str(scratch())},
-            preexec_fn=None if sys.platform == "win32" else _give_way,
-        )
+        env = os.environ | self.order["environment"] | {RANK_VARIABLE: str(rank), "TMPDIR": str(scratch())}
+        give_way = None if sys.platform == "win32" else _give_way
+        popen = functools.partial(subprocess.Popen, stdout=sys.stdout, stderr=sys.stderr, preexec_fn=give_way)
+        if self.order["permissions"] is None:
+            return popen(self.order["command"], stdin=subprocess.DEVNULL, env=env)
+        self.disk_floor = int(shutil.disk_usage(scratch()).free * (1 - SCRATCH_SHARE))
+        self.enclosure = Enclosure(self.order["command"], scratch(), Permissions(**self.order["permissions"]))
+        return self.enclosure.start(functools.partial(popen, stdin=idle_terminal()), env)
 
     def _await_dismissal(self) -> None:
         while os.read(0, 1):
@@ -79,12 +96,29 @@ class Guard:
             with contextlib.suppress(OSError):
                 requests = list((scratch() / REQUESTS).iterdir())
                 if requests or time.monotonic() > due:
-                    started, descendants = time.thread_time(), psutil.Process().children(recursive=True)
-                    self.seen.update(descendants)
-                    emit(sample=meter.sample(process.pid for process in descendants).to_fields())
+                    started, pids = time.thread_time(), self._measured_pids()
+                    emit(sample=meter.sample(pids).to_fields(), shm_files=self._measure_shm_files(pids))
                     due = time.monotonic() + max(0.05, 10 * (time.thread_time() - started))
                 for request in requests:
                     request.unlink()
+
+    def _measured_pids(self) -> list[int]:
+        descendants = psutil.Process().children(recursive=True)
+        self.seen.update(descendants)
+        pids = [process.pid for process in descendants]
+        if self.enclosure and self.enclosure.terms.shape == DENY:
+            return [
+                pid for pid in pids if pid != self.children[0].pid
+            ]  # that one is the broker, and no part of the job
+        return pids
+
+    def _measure_shm_files(self, pids: list[int]) -> int:
+        if not self.enclosure:
+            return 0
+        terms = self.enclosure.terms
+        size = shm_files.size_of_loose(scratch(), pids, private=terms.private_shm if terms.shape == REDIRECT else None)
+        self.shm_files = max(self.shm_files, size)
+        return size
 
     def guard(self) -> dict[str, Any]:
         """Wait for the run's end, or for a reason to end it."""
@@ -95,6 +129,8 @@ class Guard:
                 return {"returncode": next(filter(None, codes), 0)}
             if time.time() > self.order["deadline"]:
                 return {"timed_out": True}
+            if self.disk_floor and shutil.disk_usage(scratch()).free < self.disk_floor:
+                return {"stopped": {"code": Code.DISK_FULL.value, "wanted": None, "room": self.disk_floor}}
             pause = 0.05
             for code, room in gauge.rooms().items():
                 spare = room - self.floors.get(code, LEAST_FLOOR)
@@ -104,8 +140,14 @@ class Guard:
         return {}
 
     def end_run(self) -> None:
-        descendants = psutil.Process().children(recursive=True)
-        end_run([child.pid for child in self.children], scratch(), {*self.seen.copy(), *descendants}, adopts=True)
+        try:
+            if self.children:
+                self._measure_shm_files(self._measured_pids())  # a short command may never have been sampled
+        finally:
+            known = {*self.seen.copy(), *psutil.Process().children(recursive=True)}
+            end_run([child.pid for child in self.children], scratch(), known, adopts=True)
+        if self.enclosure and self.children:
+            (scratch() / REPORT_FILE).write_text(json.dumps({**self.enclosure.report(), "shm_files": self.shm_files}))
 
 
 def _give_way() -> None:
@@ -161,10 +203,13 @@ def _remove_segments(folder: Path, pids: set[int]) -> None:
             with contextlib.suppress(OSError):
                 if segment.stat().st_mtime >= (folder / TASK_FILE).stat().st_mtime:
                     segment.unlink()
-    with contextlib.suppress(FileNotFoundError):
-        for path in reversed((folder / MADE_FILE).read_bytes().split(b"\0")):
-            with contextlib.suppress(OSError):
-                os.rmdir(path) if os.path.isdir(path) else os.unlink(path)
+    kept = journal.read(folder / journal.SHM_KEPT)
+    made = set(journal.read(folder / journal.SHM_MADE)) - set(kept)
+    if f"{gauge.SHM}/" in kept:  # a real file was moved there, under a name that is not known
+        made = set()
+    for path in (*made, *canary_places(folder), gauge.SHM / folder.name):
+        if Path(path) != folder:
+            remove(path)
 
 
 def _members(groups: list[int]) -> Iterator[psutil.Process]:
@@ -212,7 +257,7 @@ def main() -> None:
         emit(ended=ending)
         guard.dismissed.wait()  # until the supervisor has read the events
     finally:
-        shutil.rmtree(scratch(), ignore_errors=True)
+        remove(scratch())
 
 
 if __name__ == "__main__":

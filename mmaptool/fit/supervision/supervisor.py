@@ -5,23 +5,26 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from mmaptool.errors import MmaptoolError, UsageError
+from mmaptool.fit.containment.changes import FileChanges
+from mmaptool.fit.containment.permissions import Permissions
+from mmaptool.fit.containment.removal import remove
+from mmaptool.fit.containment.terms import DENY, NONE, layer_in
 from mmaptool.fit.inside.child import EVENTS, FOLDER_VARIABLE, REQUESTS, TASK_FILE
 from mmaptool.fit.supervision import gauge
 from mmaptool.fit.supervision.gauge import Look, Usage
-from mmaptool.fit.supervision.guard import end_run
+from mmaptool.fit.supervision.guard import REPORT_FILE, end_run
 
 DEFAULT_TIMEOUT = 300.0
 _RUN_MODULE = """\
@@ -44,6 +47,11 @@ class Run:
     timed_out: bool = False
     returncode: int | None = None  # None if it was ended from outside
     output: list[str] = field(default_factory=list)  # its last lines, unless they were passed on
+    containment: str = NONE  # or "redirect" or "deny"; like the next three, it is known once the run has ended
+    files: FileChanges = field(default_factory=FileChanges)  # what a real run would have touched
+    refused: tuple[str, ...] = ()  # the paths that the deny shape kept it from changing, the latest first
+    reached_out: bool = False  # it looked for another machine, in vain
+    shm_files: int = 0  # the peak bytes of its files in /dev/shm that no process held; a sample event has the present
 
     @property
     def interrupted(self) -> bool:
@@ -57,6 +65,7 @@ class Run:
         if "sample" in event:
             self.latest = Look.from_fields(event["sample"])
             self.peak = self.peak.greatest(self.latest.usage)
+            self.shm_files = max(self.shm_files, event.get("shm_files", 0))
         elif self.interrupted:
             return  # whatever follows is a consequence
         elif "misuse" in event:
@@ -67,6 +76,12 @@ class Run:
             vars(self).update({name: event[name] for name in changes})
         else:
             self.events.append(event)
+
+    def record_report(self, report: dict[str, Any]) -> None:
+        """Take in what the guard found, once a contained command had ended."""
+        self.containment, self.reached_out = report["containment"], report["reached_out"]
+        self.files = FileChanges(**{kind: tuple(paths) for kind, paths in report["files"].items()})
+        self.refused, self.shm_files = tuple(report["refused"]), report["shm_files"]
 
 
 class Observer:
@@ -97,23 +112,33 @@ def supervise(
     stdout: int | None = None,
     observer: Observer | None = None,
     on_step: Callable[[str], None] = lambda _: None,
+    permissions: Permissions | None = None,
 ) -> Run:
-    """Run `command` once for each rank. Its output is kept back, unless `stdout` gives it a descriptor."""
+    """Run `command` once for each rank. Its output is kept back, unless `stdout` gives it a descriptor.
+
+    With `permissions` it is contained, or else refused. It then starts its own ranks, as torchrun does.
+    """
+    if permissions and ranks != 1:
+        raise ValueError("a contained command is started only once")
     run, observer, has_ended = Run(), observer or Observer(), False
     groups: list[int] = []
     times = {"started": time.time(), "deadline": time.time() + timeout, "ranks": ranks}
     with contextlib.ExitStack() as stack:
         # The name is short because macOS allows a segment's name 31 characters.
-        folder = Path(tempfile.mkdtemp(prefix="mmaptool-", dir=gauge.folder_on_disk()))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = Path(tempfile.mkdtemp(prefix="mmaptool-", dir=os.path.realpath(gauge.folder_on_disk())))
+        stack.callback(remove, folder)
         for name in (EVENTS, REQUESTS):
             (folder / name).mkdir()
         (folder / TASK_FILE).write_text(json.dumps({**task, **times}))
         order = {"command": list(command), "environment": observer.prepare(folder), **times}
+        order["permissions"] = asdict(permissions) if permissions else None
+        # The guard removes the folder as it ends, so its report is opened ahead.
+        report = stack.enter_context((folder / REPORT_FILE).open("w+"))
+        shadow = layer_in(str(folder), DENY)
         kept = stack.enter_context(tempfile.TemporaryFile())
         guard = _start_guard(order, folder, *((kept.fileno(),) * 2 if stdout is None else (stdout, None)))
         try:
-            for event in _events(folder / EVENTS, guard):
+            for event in _events(folder / EVENTS, guard, shadow):
                 groups, has_ended = event.get("groups", groups), "ended" in event
                 if event and "groups" not in event:
                     run.record(event)
@@ -130,7 +155,10 @@ def supervise(
             if guard.wait():
                 end_run(groups, folder, _still_running(run.latest.private, times["started"]))
         kept.seek(max(kept.seek(0, os.SEEK_END) - 8000, 0))
-        run.output = [line for line in kept.read().decode(errors="replace").splitlines() if line.strip()]
+        output = kept.read().decode(errors="replace").replace(shadow + "/", "/")
+        run.output = [line for line in output.splitlines() if line.strip()]
+        with contextlib.suppress(json.JSONDecodeError):  # there is none without containment
+            run.record_report(json.load(report))
     if not has_ended:
         raise MmaptoolError(
             "\n".join([f"the trial's guard ended early, with status {guard.returncode}", *run.output[-3:]]),
@@ -155,8 +183,12 @@ def _start_guard(order: dict[str, Any], folder: Path, stdout: int, stderr: int |
     return guard
 
 
-def _events(folder: Path, guard: subprocess.Popen[bytes]) -> Iterator[dict[str, Any]]:
-    """In the order of their times, for as long as the guard lives. An empty one marks each pause."""
+def _events(folder: Path, guard: subprocess.Popen[bytes], shadow: str) -> Iterator[dict[str, Any]]:
+    """Yield the events in the order of their times, for as long as the guard lives. An empty one marks each pause.
+
+    A path in the `shadow` is given as the real path that it stands for.
+    """
+    prefix = json.dumps(shadow + "/")[1:-1].encode()
     read: dict[str, int] = {}
     last: list[dict[str, Any]] = []
     while guard.poll() is None:
@@ -168,7 +200,7 @@ def _events(folder: Path, guard: subprocess.Popen[bytes]) -> Iterator[dict[str, 
                     file.seek(read.get(path.name, 0))
                     lines = file.read().split(b"\n")[:-1]  # without one that is unfinished
                 read[path.name] = read.get(path.name, 0) + sum(len(line) + 1 for line in lines)
-                events += map(json.loads, lines)
+                events += (json.loads(line.replace(prefix, b"/")) for line in lines)
         # The end waits for one more round, in which every file is sure to be read to its last line.
         last = [event for event in events if "ended" in event]
         yield from sorted((event for event in events if "ended" not in event), key=lambda event: event["time"])

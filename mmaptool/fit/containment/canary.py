@@ -1,0 +1,74 @@
+"""Proves a containment by doing what it should stop, to a folder and to servers that were made for this."""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+from mmaptool.fit.containment.terms import Terms
+
+
+class Canary:
+    """It is made before the containment, and so its descriptors still show what is really there."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._path = terms.canary
+        self._servers: list[socket.socket] = []
+        if self._path:
+            os.makedirs(self._path, 0o700, exist_ok=True)
+            with open(os.path.join(self._path, "file"), "w") as file:
+                file.write("whole")
+            self._folder = os.open(self._path, os.O_RDONLY)
+            self._before = self._state()
+        if not terms.network:
+            self._servers = [_server(socket.SOCK_STREAM), _server(socket.SOCK_DGRAM)]
+
+    def try_writing(self) -> None:
+        """Raise OSError if a file's contents can be changed, or a file made."""
+        self._attempt(_append, lambda path: _append(path + "-new"))
+
+    def try_everything(self) -> None:
+        """Raise OSError if any kind of change lasts, or if anything reaches a server."""
+        self.try_writing()
+        self._attempt(
+            lambda path: os.truncate(path, 1),
+            lambda path: os.chmod(path, 0o400),
+            lambda path: os.utime(path, (0, 0)),
+            os.unlink,
+        )
+        for server in self._servers:
+            with suppress(OSError), socket.socket(type=server.type) as client:
+                client.settimeout(1)
+                client.connect(server.getsockname())
+                client.send(b"canary")
+        if select.select(self._servers, [], [], 0)[0]:
+            raise OSError("a connection got through")
+
+    def _attempt(self, *changes: Callable[[str], None]) -> None:
+        if not self._path:
+            return
+        for change in changes:
+            with suppress(OSError):
+                change(os.path.join(self._path, "file"))
+        if self._state() != self._before:
+            raise OSError("a write got through")
+
+    def _state(self) -> list[tuple[str, int, int, int]]:
+        statuses = {name: os.stat(name, dir_fd=self._folder) for name in os.listdir(self._folder)}
+        return [(name, status.st_size, status.st_mode, status.st_mtime_ns) for name, status in statuses.items()]
+
+
+def _append(path: str) -> None:
+    with open(path, "a") as file:
+        file.write("changed")
+
+
+def _server(kind: socket.SocketKind) -> socket.socket:
+    server = socket.socket(type=kind)
+    server.bind(("127.0.0.1", 0))
+    if kind == socket.SOCK_STREAM:
+        server.listen()
+    return server

@@ -1,0 +1,143 @@
+"""Starts a command in the first shape of containment that holds, and afterwards says what it did."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from mmaptool.errors import UsageError
+from mmaptool.fit.containment import caches
+from mmaptool.fit.containment.changes import Layer
+from mmaptool.fit.containment.launcher import READY
+from mmaptool.fit.containment.permissions import Permissions
+from mmaptool.fit.containment.removal import remove
+from mmaptool.fit.containment.terms import DENY, NONE, REDIRECT, SHM, Terms, is_within
+from mmaptool.fit.inside import journal
+from mmaptool.fit.inside.shm_files import SHAPE_VARIABLE
+
+_LAUNCH = "import sys; sys.path.append(sys.argv.pop()); from mmaptool.fit.containment.launcher import main; main()"
+_MOST_REFUSALS = 100
+
+
+class _DoesNotHold(Exception):
+    """This shape of containment cannot be had here, for the reason given."""
+
+
+class Enclosure:
+    def __init__(self, command: Sequence[str], scratch: Path, permissions: Permissions) -> None:
+        self._permissions = permissions
+        self._counters: list[int] = []
+        self._began = 0
+        write = [_allowed_folder(path) for path in permissions.write]
+        canaries = [path for path in canary_places(scratch) if _suits_canary(path, write)]
+        self.terms = Terms(
+            shape=NONE,
+            command=list(command),
+            folder=os.getcwd(),
+            scratch=str(scratch),
+            write=write,
+            network=permissions.network,
+            canary=canaries[0] if canaries else "",
+        )
+
+    def start(self, popen: Callable[..., subprocess.Popen[bytes]], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """Start the command through `popen`. Raise UsageError if nothing contains it, and OSError if it cannot run."""
+        reasons = []
+        for shape in self._shapes():
+            try:
+                return self._start_in(shape, popen, env)
+            except _DoesNotHold as reason:
+                reasons.append(str(reason))
+        if self._permissions.uncontained:
+            return self._start_in(NONE, popen, env)
+        raise UsageError(
+            "the command was not started, since nothing here can keep it from changing your files: "
+            + ("; ".join(reasons) or "that needs Linux"),
+            "add --uncontained to run it in a shadow of the working folder, where its uploads, and its writes to "
+            "other folders and to large files, are real",
+        )
+
+    def _shapes(self) -> list[str]:
+        if sys.platform != "linux":
+            return []
+        return [DENY, REDIRECT] if self._permissions.divert else [REDIRECT, DENY]
+
+    def _start_in(
+        self, shape: str, popen: Callable[..., subprocess.Popen[bytes]], env: Mapping[str, str]
+    ) -> subprocess.Popen[bytes]:
+        self.terms = terms = replace(self.terms, shape=shape)
+        env = {**env, SHAPE_VARIABLE: shape}
+        self._began = _file_time(terms.scratch)
+        if shape == NONE:
+            raise NotImplementedError
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                arguments = [str(theirs.fileno()), terms.to_json(), str(Path(__file__).parents[3])]
+                launcher = [sys.executable, "-I", "-S", "-c", _LAUNCH, *arguments]
+                child = popen(launcher, env=env, pass_fds=[theirs.fileno()])
+            answer, self._counters, *_ = socket.recv_fds(ours, len(READY), 1)
+            with ours.makefile("rb") as rest:
+                answer += rest.read()
+        if terms.canary:
+            remove(terms.canary)
+        if answer == READY:
+            return child
+        child.wait()
+        if answer.startswith(READY):
+            number = int(answer.removeprefix(READY))
+            raise OSError(number, os.strerror(number))
+        remove(terms.layer)
+        remove(terms.private_shm)
+        raise _DoesNotHold(os.fsdecode(answer) or f"the launcher ended with status {child.returncode}")
+
+    def report(self) -> dict[str, Any]:
+        """Return, as JSON values, what the command did. Its processes must have ended."""
+        terms = self.terms
+        noise = [path for path in caches.folders() if not is_within(terms.folder, [path])]
+        noise += [terms.canary, terms.private_shm, *terms.writable]
+        layer = Layer(terms.layer, terms.shape != REDIRECT, self._began, noise)
+        refused = [path for path in journal.read(terms.refusals) if not is_within(path, [terms.canary or "\0"])]
+        return {
+            "containment": terms.shape,
+            "files": asdict(layer.changes(terms.folder)),
+            "refused": list(dict.fromkeys(filter(None, reversed(refused))))[:_MOST_REFUSALS],
+            "reached_out": "" in refused or any(map(_packets_without_a_route, self._counters)),
+        }
+
+
+def canary_places(scratch: Path) -> list[str]:
+    """Return the paths at which this run's canary may be."""
+    return [os.path.join(folder, f"{scratch.name}-canary") for folder in (scratch.parent, "/var/tmp", SHM)]
+
+
+def _suits_canary(path: str, write: list[str]) -> bool:
+    return os.access(os.path.dirname(path), os.W_OK) and not is_within(path, write)
+
+
+def _allowed_folder(path: str) -> str:
+    """A folder that is missing is made, since only what exists can be left writable."""
+    real = os.path.realpath(os.path.expanduser(path))
+    try:
+        if not os.path.exists(real):
+            os.makedirs(real)
+    except OSError as error:
+        raise UsageError(f"cannot make {path}: {error.strerror}", "give --allow-write a folder of yours") from error
+    return real
+
+
+def _file_time(folder: str) -> int:
+    """Return the present by the clock that stamps files, which is coarser than the system's."""
+    os.utime(folder)
+    return os.stat(folder).st_ctime_ns
+
+
+def _packets_without_a_route(counters: int) -> int:
+    names, values = (line.split() for line in os.read(counters, 8192).splitlines()[:2])
+    return int(values[names.index(b"OutNoRoutes")])

@@ -1,0 +1,105 @@
+"""Tells whether the containment is why a run failed, and what gets past it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from mmaptool.findings import Code
+from mmaptool.fit.containment.permissions import Permissions
+from mmaptool.fit.containment.terms import DENY, NONE
+
+# What the C library, Python and the usual clients say when no other machine answers.
+_NO_NETWORK = re.compile(
+    r"Network is unreachable|failure in name resolution|Name or service not known|Could not resolve host"
+    r"|unable to resolve host|NameResolutionError|Failed to establish a new connection|Connection refused"
+    r"|Couldn't connect to server|couldn't connect to|Couldn't reach|ConnectError|LocalEntryNotFoundError",
+    re.IGNORECASE,
+)
+# What an overlay answers where it cannot take a change, and a shadow where its link shows.
+_NO_OVERLAY = re.compile(
+    r"Read-only file system|Invalid cross-device link|Value too large for defined data type|Device or resource busy"
+)
+_DENIED = re.compile(r"Permission denied|PermissionError|cannot be opened|not writ(e)?able", re.IGNORECASE)
+_PATH = re.compile(r"""['"‘]([^'"‘’]+)['"’]|(/[^\s:'"]+)""")  # noqa: RUF001
+_LAST_LINES = 20
+
+
+@dataclass(frozen=True)
+class Refusal:
+    cause: str
+    hint: str
+    retry: Permissions | None = None  # with these, which permit no more, another rehearsal should get past it
+
+
+class EndedRun(Protocol):
+    """The part of the supervisor's `Run` that is read here."""
+
+    containment: str
+    error: dict[str, str] | None
+    stopped: dict[str, object] | None
+    output: list[str]
+    refused: tuple[str, ...]
+    reached_out: bool
+
+    @property
+    def finished(self) -> bool: ...
+
+
+def refusal(run: EndedRun, permissions: Permissions) -> Refusal | None:
+    """Return None if the run finished, or failed for a reason of its own."""
+    if run.stopped and run.stopped["code"] == Code.DISK_FULL.value:
+        return Refusal(
+            "the command's writes took half of the free space in the temporary folder",
+            "set TMPDIR to a folder on a larger disk, or let its largest writes be real with --allow-write PATH",
+        )
+    if run.finished or run.stopped or run.containment == NONE:
+        return None
+    words = run.error["traceback"] if run.error else "\n".join(run.output[-_LAST_LINES:])
+    # A program that failed has said why on its own output, which may have been passed on unread.
+    is_unexplained = not words or (run.error is not None and run.error["type"] == "CalledProcessError")
+    if is_unexplained:
+        words = "\n".join([words, *run.output[-_LAST_LINES:]])
+    path = _denied_path(run, words, is_unexplained) if run.containment == DENY else _unredirected_path(words)
+    if path:
+        return _write_refusal(path, permissions)
+    if not permissions.network and (_NO_NETWORK.search(words) or (is_unexplained and run.reached_out)):
+        return Refusal(
+            "the command needs the network, which a rehearsal does not have",
+            "add --allow-network to let it download and stream; its uploads are then real too",
+        )
+    return None
+
+
+def _denied_path(run: EndedRun, words: str, is_unexplained: bool) -> str | None:
+    """Libraries pass over many refused writes, so one is blamed only if the failure points to it."""
+    for path in run.refused:
+        if path in words:
+            return path
+    if run.refused and (is_unexplained or _DENIED.search(words)):
+        return run.refused[0]
+    return None
+
+
+def _unredirected_path(words: str) -> str | None:
+    for line in reversed(words.splitlines()):
+        if _NO_OVERLAY.search(line):
+            named = _PATH.search(line)
+            return os.path.abspath(named[1] or named[2]) if named else os.getcwd()
+    return None
+
+
+def _write_refusal(path: str, permissions: Permissions) -> Refusal:
+    folder = os.path.dirname(path)
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    if folder == os.path.dirname(folder):
+        folder = path  # the root would allow everything
+    return Refusal(
+        f"the command changes {path}, which this rehearsal could not keep apart from your files",
+        f"add --allow-write {shlex.quote(folder)} to let its changes there be real",
+        None if permissions.divert else replace(permissions, divert=True),
+    )
