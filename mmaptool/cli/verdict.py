@@ -1,17 +1,20 @@
-"""Shows the answer of plan and dry-run: the verdict, need against room, the fix, and then the detail."""
+"""Shows the answer of plan, dry-run and check: the verdict, need against room, the fix, and then the detail."""
 
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
-from mmaptool.cli.render import VERDICT_STYLES, bar, console, plain, print_fixes, print_json, print_table
+from mmaptool.cli.render import VERDICT_STYLES, bar, console, plain, print_json, print_table
 from mmaptool.findings import Code, Finding, Fix, Verdict
-from mmaptool.fit.plan.verdict import Report
-from mmaptool.fit.plan.workload import Workload
+from mmaptool.fit.judge.costs import Phase
+from mmaptool.fit.judge.cures import THEN
+from mmaptool.fit.judge.job import LoaderSetting
+from mmaptool.fit.judge.report import Report
+from mmaptool.fit.plan.verdict import PlanReport
 from mmaptool.machine.limits.capacity import Capacity
 from mmaptool.machine.limits.checks import Check
 from mmaptool.units import MiB, format_count, format_size
@@ -20,74 +23,97 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 _KINDS = {"private": "", "shm": "/dev/shm", "shared": "shared", "pinned": "pinned", "kernel": "kernel"}
+# Past these, a figure for the most that fit is of no use.
+_MANY_WORKERS = 64
+_MANY_TIMES = 64  # the present batch
+_USUAL_BATCH = 1024  # up to this, a batch is worth naming however small the present one is
 
 
-def answer(report: Report, *, json: bool, strict: bool, summary: Iterable[str] = ()) -> NoReturn:
-    """`summary` is the lines under the headline, for a report that has no workload to describe."""
+def answer(
+    report: Report, *, json: bool, strict: bool, summary: Iterable[str] = (), details: Iterable[str] = ()
+) -> NoReturn:
+    """`summary` is the lines under the headline, and `details` are those after the table of uses."""
     if json:
         print_json(report.to_dict())
     else:
-        _print_report(report, list(summary))
+        _print_report(report, list(summary), list(details))
     passing = (Verdict.FITS,) if strict else (Verdict.FITS, Verdict.TIGHT, Verdict.UNKNOWN)
     raise typer.Exit(0 if report.verdict in passing else 1)
 
 
-def _print_report(report: Report, summary: list[str]) -> None:
+def _print_report(report: Report, summary: list[str], details: list[str]) -> None:
     from rich.text import Text
 
+    plan = report if isinstance(report, PlanReport) else None
     codes = dict.fromkeys(_label(one) for one in report.findings if one.verdict == report.verdict != Verdict.FITS)
     why = ", ".join(codes) or f"{format_size(report.peak.ram)} of RAM at the peak"
     console().print(Text.assemble((report.verdict.upper(), f"bold {VERDICT_STYLES[report.verdict]}"), f": {why}"))
-    summary = [*(_summary(report.workload) if report.workload else ()), *summary]
-    if report.capacity:
-        summary.append(describe_capacity(report.capacity))
+    if plan:
+        summary = [*_summary(plan), *summary]
     if any(summary):
         _print_wrapped("  ", filter(None, summary))
-    for name, split in report.splits.items():
-        _print_wrapped(
-            "  ", [f"{name}/ alone: {split.verdict.value}, {format_size(split.peak.ram)} of RAM at the peak"]
-        )
     if report.limits:
         print()
-        _print_limits(report)
-    shown: set[Fix] = set()
+        _print_limits(report, plan)
+    shown: set[str] = set()
     for finding in report.findings:
         print()
         _print_finding(finding, shown)
     if report.fullest:
         print()
-        rows = [(format_size(use.size), use.what, _KINDS[use.kind]) for use in report.fullest.uses if use.size >= MiB]
-        header = ("predicted" if report.predicted else "RAM", f"at the peak, while {report.fullest.name}", "")
-        print_table(rows, header=header, right=[0])
+        _print_uses(report.fullest, "predicted" if plan and plan.predicted else "RAM")
+    if details:
+        print()
+    for line in details:
+        text = line.lstrip(" ")
+        _print_wrapped(line.removesuffix(text), [text])
     print()
-    _print_alternatives(report)
+    if plan:
+        _print_alternatives(plan)
     for label, remarks in (("note: ", report.notes), ("assumes: ", report.assumptions)):
         for remark in remarks:
             _print_wrapped(label, [remark])
 
 
-def _summary(work: Workload) -> list[str]:
+def _summary(plan: PlanReport) -> Iterator[str]:
+    work = plan.workload
     data, loader = work.data, work.loader
+    files = f" in {data.files:,} files" if data.files > 1 else ""
+    yield f"{format_count(data.rows, 'row')}, {format_size(data.size)}{files}, as {work.layout.name}"
     workers = f"{format_count(loader.workers, 'worker')} ({loader.start_method})" if loader.workers else "no workers"
-    files = f" in {data.files:,} files" * (data.files > 1)
-    ranks = f", in each of {loader.ranks} ranks" * (loader.ranks > 1)
-    return [
-        f"{format_count(data.rows, 'row')}, {format_size(data.size)}{files}, as {work.layout.name}",
-        f"{workers}{ranks}; sample {format_size(work.sample_size)}, batch {format_size(work.batch_bytes)}",
-    ]
+    ranks = f", in each of {loader.ranks} ranks" if loader.ranks > 1 else ""
+    yield f"{workers}{ranks}; sample {format_size(work.sample_size)}, batch {format_size(work.batch_bytes)}"
+    yield describe_capacity(plan.capacity, LoaderSetting(loader.workers, loader.batch_size, work.samples))
+    for name, split in plan.splits.items():
+        yield f"{name}/ alone: {split.verdict.value}, {format_size(split.peak.ram)} of RAM at the peak"
 
 
-def describe_capacity(capacity: Capacity) -> str:
+def describe_capacity(capacity: Capacity, setting: LoaderSetting) -> str:
+    """Give the most that fit. A figure beyond what anyone would use is put in words."""
     workers, size = capacity.max_workers, capacity.max_batch_size
-    most = [] if workers is None else [f"num_workers={workers}"]
-    most += [] if size is None else [f"batch_size={size}"]
-    return f"the most that fit: {', or '.join(most)}" if most else ""
+    most, ample = [], []
+    if workers is not None and workers > max(_MANY_WORKERS, setting.workers):
+        ample.append("more workers" if setting.workers > _MANY_WORKERS else f"over {_MANY_WORKERS} workers")
+    elif workers is not None:
+        most.append(f"{setting.workers_option}{workers}")
+    if size is not None and setting.samples is not None and size >= setting.samples:
+        ample.append("a whole epoch in one batch")
+    elif size is not None and size > max(_MANY_TIMES * setting.batch_size, _USUAL_BATCH):
+        ample.append(f"batches over {_MANY_TIMES} times as large")
+    elif size is not None:
+        most.append(f"{setting.batch_size_option}{size}")
+    clauses = [f"the most that fit: {', or '.join(most)}"] if most else []
+    if ample:
+        clauses.append(f"memory allows {', or '.join(ample)}")
+    return "; ".join(clauses)
 
 
-def _print_limits(report: Report) -> None:
-    columns = {"needs": {check.name: check.finding.needed for check in (report.predicted or report).limits}}
-    if report.predicted:
-        columns = {"measured": dict(report.measured), "predicted": columns["needs"]}
+def _print_limits(report: Report, plan: PlanReport | None) -> None:
+    if plan and plan.predicted:
+        predicted = {check.name: check.finding.needed for check in plan.predicted.limits}
+        columns = {"measured": dict(plan.measured), "predicted": predicted}
+    else:
+        columns = {"needs": {check.name: check.finding.needed for check in report.limits}}
     columns["room"] = {check.name: check.finding.available for check in report.limits}
     rows: list[list[str | Text]] = []
     for check in sorted(report.limits, key=_order):
@@ -95,6 +121,15 @@ def _print_limits(report: Report) -> None:
         verdict = check.finding.verdict
         rows.append([check.name, bar(check.fullness, width=16, style=VERDICT_STYLES[verdict]), *figures, verdict.value])
     print_table(rows, header=["", "", *columns, ""], right=range(2, 2 + len(columns)))
+
+
+def _print_uses(phase: Phase, heading: str) -> None:
+    rows = []
+    for use in phase.uses:
+        remarks = [_KINDS[use.kind], "assumed" if use.is_assumed else ""]
+        if use.size >= MiB:
+            rows.append((format_size(use.size), use.what, ", ".join(filter(None, remarks))))
+    print_table(rows, header=(heading, f"at the peak, while {phase.name}", ""), right=[0])
 
 
 def _order(check: Check) -> tuple[int, bool, bool]:
@@ -107,14 +142,31 @@ def _label(finding: Finding) -> str:
     return "not measured" if is_doubt else finding.code
 
 
-def _print_finding(finding: Finding, shown: set[Fix]) -> None:
+def _print_finding(finding: Finding, shown: set[str]) -> None:
     _print_wrapped(f"{_label(finding)}: ", finding.message.split("\n"), style=f"bold {VERDICT_STYLES[finding.verdict]}")
-    print_fixes(fix for fix in finding.fixes if fix not in shown)
-    shown.update(finding.fixes)
+    _print_fixes([fix for fix in finding.fixes if _change(fix) not in shown])
+    shown.update(map(_change, finding.fixes))
 
 
-def _print_alternatives(report: Report) -> None:
-    if report.workload and report.verdict != Verdict.FITS:
+def _print_fixes(fixes: list[Fix]) -> None:
+    """A fix may hold a command, and so is never wrapped. Its figure goes on the next line where it is too long."""
+    from rich.text import Text
+
+    output = console()
+    for number, fix in enumerate(fixes):
+        label, text = "   or: " if number else "  fix: ", plain(fix.text)
+        if len(label + text) > output.width:
+            text = text.replace(THEN, THEN.replace("; ", ";\n" + " " * len(label)))
+        output.print(Text.assemble((label, "bold cyan"), text))
+
+
+def _change(fix: Fix) -> str:
+    """One change may cure several limits, with another figure for each."""
+    return fix.text.partition(THEN)[0]
+
+
+def _print_alternatives(report: PlanReport) -> None:
+    if report.verdict != Verdict.FITS:
         others = {name: verdict for name, verdict in report.alternatives.items() if name != report.workload.layout.name}
         fitting = [name for name, verdict in others.items() if verdict == Verdict.FITS]
         _print_wrapped("other layouts that fit: ", [", ".join(fitting) or "none"])

@@ -8,49 +8,64 @@ from typing import Any
 
 from mmaptool.errors import MmaptoolError, UsageError
 from mmaptool.findings import Verdict
-from mmaptool.fit.plan import demand, verdict
-from mmaptool.fit.plan.footprint import predict
-from mmaptool.fit.plan.verdict import Peak, Report
+from mmaptool.fit.judge import verdict
+from mmaptool.fit.judge.needs import batches_in_flight, needs, torch_process
+from mmaptool.fit.judge.report import Peak
+from mmaptool.fit.plan import demand, stages
+from mmaptool.fit.plan.job import PlannedJob
+from mmaptool.fit.plan.verdict import PlanReport
 from mmaptool.fit.supervision import outcome
-from mmaptool.fit.supervision.supervisor import DEFAULT_TIMEOUT, python_module, supervise
+from mmaptool.fit.supervision.supervisor import DEFAULT_TIMEOUT, Run, python_module, supervise
+from mmaptool.machine.limits.checks import Check
 from mmaptool.machine.system import processes
 from mmaptool.machine.system.facts import Host
+from mmaptool.units import MiB
 
 MOST_PROCESSES = 1024
 
 
 def dry_run(
-    planned: Report,
+    planned: PlanReport,
     host: Host,
     here: Host,
     *,
     source: Mapping[str, Any] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     on_step: Callable[[str], None] = lambda _: None,
-) -> Report:
+) -> PlanReport:
     """Run `here` what was planned for `host`. `source` holds the arguments for `mmaptool.open`."""
     work = planned.workload
-    assert work
     if planned.cache:
         raise UsageError("a dry run reads only local files", "use `mmaptool plan`, or `mmaptool copy` the data here")
     if work.data.damage:
         return replace(planned, notes=(*planned.notes, "nothing was run, since the data is damaged"))
-    if (count := work.loader.ranks * (work.loader.workers + 1)) > MOST_PROCESSES:
+    count = work.loader.ranks * (work.loader.workers + 1)
+    if count > MOST_PROCESSES:
         raise UsageError(f"a dry run starts at most {MOST_PROCESSES} processes, not {count:,}", "use `mmaptool plan`")
-    task = {"workload": asdict(work), "source": source, "torch_size": demand.torch_process(host)}
-    task["pinned"] = predict(work.with_loader(ranks=1), host).pinned
+    job = PlannedJob(work, host)
+    predicted = needs(job.costs, host)
+    task = {
+        "workload": asdict(work),
+        "source": source,
+        "torch_size": torch_process(host),
+        "pinned": predicted.pinned // work.loader.ranks if stages.pins(work, host) else 0,
+        "in_flight": batches_in_flight(job.costs.stages[-1].loaders[0]),
+        "server_imports_torch": demand.server_imports_torch(work, host),
+    }
     run = supervise(
         python_module("mmaptool.fit.dry_run.stand_in"), task, timeout=timeout, ranks=work.loader.ranks, on_step=on_step
     )
-    checks = outcome.checks_after(run, host, here, predict(work, host), work.loader.ranks)
-    findings = verdict.findings(work, host, checks)
-    is_explained = run.finished or outcome.met_a_limit(run, here, predict(work, host))
+    checks = _allowing_for_assumptions(outcome.checks_after(run, host, here, predicted, work.loader.ranks), job, run)
+    findings = verdict.findings(job, checks, planned.capacities)
+    is_explained = run.finished or outcome.met_a_limit(run, here, predicted)
     if not is_explained and all(one.verdict != Verdict.FAILS for one in findings):
         raise MmaptoolError(
             f"the dry run could not go on while {run.step}: {outcome.symptom(run)}",
             "no memory limit explains this; `mmaptool plan` answers without running anything",
         )
     notes = [*dict.fromkeys(event["note"] for event in run.events if "note" in event), *planned.notes]
+    if stages.allowance(job.costs) >= MiB:
+        notes.append("each sample of the run was a copy of its row, where the prediction is for a view")
     if not processes.DETAILED:
         notes.append("only private memory can be measured on this system, so the margins come from the prediction")
     return replace(
@@ -62,3 +77,16 @@ def dry_run(
         predicted=planned,
         measured=outcome.measured_by_limit(run, host),
     )
+
+
+def _allowing_for_assumptions(checks: list[Check], job: PlannedJob, run: Run) -> list[Check]:
+    """Where the prediction stood in for a measurement, the limit has the plan's verdict."""
+    planned = {check.name: check for check in verdict.assess(job)}
+    stopped_at = None if run.finished else checks[0]
+
+    def allowed(check: Check) -> Check:
+        plan = planned.get(check.name)
+        is_predicted = plan is not None and plan.finding.needed == check.finding.needed
+        return plan if plan and is_predicted and check is not stopped_at else check
+
+    return [allowed(check) for check in checks]

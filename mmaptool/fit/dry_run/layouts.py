@@ -107,7 +107,7 @@ def paths_to_map(data: Data) -> list[str]:
                 file.write(b"\0")
         except OSError as error:
             raise MmaptoolError(f"{scratch().parent} cannot hold it (error {error.errno}); try more --files") from None
-        where = ", in a tmpfs, whose pages count as RAM" * gauge.is_in_memory(scratch())
+        where = ", in a tmpfs, whose pages count as RAM" if gauge.is_in_memory(scratch()) else ""
         emit(note=f"a sparse file stood in for the data{where}")
     meet("stand-in")
     return [str(path)] * (data.files * pieces)
@@ -191,26 +191,26 @@ def _touch_field(field: Any) -> None:
 
 
 def build_dataset(work: Workload, source: dict[str, Any] | None, *, has_torch: bool) -> StandInDataset:
-    data, name = work.data, work.layout.name
-    paths = paths_to_map(data) if work.layout.home == "files" else []
+    data, layout = work.data, work.layout
+    paths = paths_to_map(data) if layout.home == "files" else []
     step(f"{'mapping' if paths else 'allocating'} {format_size(data.size)} of data")
-    if name in ("mmap", "mmap-copy"):
-        return StandInDataset(work, opener=partial(_map_all, paths, "r" if name == "mmap" else "c"))
-    if name == "mmap-held":
-        return StandInDataset(work, _map_all(paths, "r"))
-    if name == "mmaptool":
+    if layout.is_opened_in_workers:
+        return StandInDataset(work, opener=partial(_map_all, paths, "c" if layout.is_copy_on_write else "r"))
+    if layout.is_read_by_mmaptool:
         return StandInDataset(work, [_open_with_mmaptool(data, paths, source)])
-    if name == "ram":
+    if layout.home == "files":
+        return StandInDataset(work, _map_all(paths, "r"))
+    if layout.home == "private":
         return StandInDataset(work, [filled(data.size)])
-    if name == "shared-array":
+    if layout.home == "memfd":
         from mmaptool.machine.shm.arrays import shared_array
 
         with address_space(data.largest_file):
             # It takes its pages at once, or refuses, so there is nothing left to claim.
             return StandInDataset(work, [touch(shared_array((max(data.size, 1),), "uint8"))])
-    if name == "python-shm":
+    if layout.is_attached_by_name:
         return _attached_by_name(work)
-    if name == "torch-shm":
+    if layout.is_copied_in:
         return StandInDataset(work, _shared_by_copying(data, has_torch))
     return StandInDataset(work, _upload(data, has_torch))
 
@@ -260,7 +260,7 @@ def _shared_by_copying(data: Data, has_torch: bool) -> list[Any]:
 
 
 def _upload(data: Data, has_torch: bool) -> list[Any]:
-    """One file at a time and through a pinned buffer, as cupy.load does."""
+    """Upload one file at a time and through a pinned buffer, as cupy.load does."""
     file, buffer_size = filled(data.largest_file), pinned_block(data.largest_file)
     if has_torch:
         import torch

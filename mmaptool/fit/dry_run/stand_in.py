@@ -51,9 +51,11 @@ def main(task: dict[str, Any]) -> None:
         return
     _announce_start(work)
     if has_torch:
-        _load_with_torch(dataset, work)
+        if task["server_imports_torch"]:
+            multiprocessing.set_forkserver_preload(["numpy", "torch"])
+        _load_with_torch(dataset, work, task["in_flight"])
     else:
-        _load_without_torch(dataset, work, ballast)
+        _load_without_torch(dataset, work, task["in_flight"], ballast, is_served=task["server_imports_torch"])
 
 
 def _start_torch() -> bool:
@@ -66,7 +68,7 @@ def _start_torch() -> bool:
     return torch.cuda.is_available()
 
 
-def _load_with_torch(dataset: StandInDataset, work: Workload) -> None:
+def _load_with_torch(dataset: StandInDataset, work: Workload, in_flight: int) -> None:
     """Passes batches through torch's own DataLoader until its queue is full."""
     from torch.utils.data import DataLoader
 
@@ -76,7 +78,6 @@ def _load_with_torch(dataset: StandInDataset, work: Workload) -> None:
         options |= {"prefetch_factor": loader.prefetch, "multiprocessing_context": loader.start_method}
         options["worker_init_fn"] = report_thread_errors
     # Every worker makes a batch that is received, and the rest fill the queue.
-    in_flight = work.queue().length
     received = min(loader.workers, in_flight - 2) + 2
     rows = _sample_rows(work, (received + in_flight - 2) * work.batch_samples)
     batches = iter(DataLoader(cast(Any, dataset), sampler=rows, batch_size=work.batch_samples, **options))
@@ -94,10 +95,12 @@ def _load_with_torch(dataset: StandInDataset, work: Workload) -> None:
 
 
 def _announce_start(work: Workload) -> None:
-    workers = f"starting {format_count(work.loader.workers, 'worker')}" + " with a copy each" * work.copies_data
+    workers = f"starting {format_count(work.loader.workers, 'worker')}"
+    if work.copies_data:
+        workers += " with a copy each"
     step(workers if work.loader.workers else "starting the loader")
     page_tables = work.data.size // SPAN * mmap.PAGESIZE
-    pickle = 2 * work.data.size * work.copies_data
+    pickle = 2 * work.data.size if work.copies_data else 0
     claim(max(pickle, page_tables + demand.shuffle_bytes(work) + work.batch_bytes))
 
 
@@ -119,7 +122,7 @@ def _await_idle_workers() -> None:
 
 
 def _worker_times() -> list[Any] | None:
-    """None if one is at work, or waiting for its turn on a busy machine."""
+    """Return None if one is at work, or waiting for its turn on a busy machine."""
     with suppress(psutil.Error):
         workers = [psutil.Process(worker.pid) for worker in multiprocessing.active_children()]
         if not psutil.LINUX or all(worker.status() == psutil.STATUS_SLEEPING for worker in workers):
@@ -127,13 +130,19 @@ def _worker_times() -> list[Any] | None:
     return None
 
 
-def _load_without_torch(dataset: StandInDataset, work: Workload, ballast: int) -> None:
+def _load_without_torch(
+    dataset: StandInDataset, work: Workload, in_flight: int, ballast: int, *, is_served: bool
+) -> None:
     loader, context = work.loader, multiprocessing.get_context(work.loader.start_method)
-    workers = {}
+    workers, in_each_worker = {}, ballast if loader.pickles else 0
+    if is_served:
+        multiprocessing.set_forkserver_preload(["mmaptool.fit.dry_run.layouts"])
+        _held.append(filled(ballast))  # for the fork server's torch, which the workers share
+        in_each_worker = 0
     for number in range(loader.workers):
         ours, theirs = context.Pipe()
-        count = (work.queue().length + number) // loader.workers
-        arguments = (ballast * loader.pickles, dataset, work.batch_samples, count, theirs)
+        count = (in_flight + number) // loader.workers
+        arguments = (in_each_worker, dataset, work.batch_samples, count, theirs)
         workers[ours] = context.Process(target=_work, args=arguments, daemon=True)  # type: ignore[attr-defined]
         workers[ours].start()
     step("passing batches")

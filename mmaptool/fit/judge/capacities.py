@@ -40,7 +40,7 @@ def _capped(job: Job, workers: int) -> Job:
 
 
 def _stays_inside(job: Job) -> bool:
-    costs = job.costs
+    costs = job.costs.with_allowance()
     checks = check_limits(needs(costs, job.host), job.host, costs.ranks)
     return all(check.finding.verdict != Verdict.FAILS for check in checks)
 
@@ -52,7 +52,7 @@ def _capacity(job: Job, index: int, allows_for_doubt: bool) -> Capacity:
     def needs_of(workers: int, batch_size: int) -> Needs | None:
         changed = job.with_setting(index, workers, batch_size)
         is_broken = any(mistake.verdict == Verdict.FAILS for mistake in changed.mistakes())
-        return None if is_broken else needs(changed.costs, host)
+        return None if is_broken else needs(changed.costs.with_allowance(), host)
 
     def is_within(share: float, workers: int) -> bool:
         needed = needs_of(workers, setting.batch_size)

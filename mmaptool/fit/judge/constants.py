@@ -7,6 +7,7 @@ TORCH_PROCESS = 150 * MiB  # Python with numpy and torch imported; a spawned wor
 FORKED_WORKER = 10 * MiB  # what a forked worker copies of its parent
 FULL_COLLECTION = 36 * MiB  # what it copies once its garbage collector has walked all the parent's objects
 FILES_BEFORE_COLLECTION = 250  # opening this many in the worker did not set that off, and 500 did
+SERVED_WORKER = 12 * MiB  # what a worker copies of a fork server that has imported torch
 HELPER_PROCESS = 6 * MiB  # multiprocessing's resource tracker, and its fork server
 PER_MAPPED_FILE = 2 * KiB  # an np.memmap, and the kernel's record of the mapping and the open file
 PER_SAMPLE_TENSOR = 400  # the objects around one sample's values, until they are collated

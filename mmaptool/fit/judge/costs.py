@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Memory = Literal["private", "shm", "shared", "pinned", "kernel"]
@@ -79,6 +79,7 @@ class Stage:
     loaders: tuple[LoaderCosts, ...] = ()
     assumed: Footprint = Footprint()  # beside `process`: what CUDA's libraries are taken to reserve
     counted_twice: int = 0  # writable bytes in these footprints that are freed before the rest is taken
+    allowance: tuple[Use, ...] = ()  # what some such jobs take as well: not in the peak, but `fits` has room for it
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,13 @@ class Costs:
     forked: int = 0  # a private block that a fork asks for again
     assumed_gpu: int = 0  # beside `gpu`: what CUDA's contexts are taken to hold
     commit: int = 0  # charged to the commit limit once on the host, and to nothing else
+
+    def with_allowance(self) -> Costs:
+        """Return the costs of a job that does take what its stages allow for."""
+        if not any(stage.allowance for stage in self.stages):
+            return self
+        stages = (replace(stage, uses=(*stage.uses, *stage.allowance), allowance=()) for stage in self.stages)
+        return replace(self, stages=tuple(stages))
 
 
 @dataclass(frozen=True)

@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from mmaptool.findings import Code, Verdict, worst
 from mmaptool.fit.judge.costs import Costs, Footprint, Memory
 from mmaptool.fit.judge.job import Job
 from mmaptool.fit.judge.needs import needs, phases
 from mmaptool.machine.limits.checks import Check, check_limits
+from mmaptool.machine.limits.needs import Needs
 from mmaptool.machine.system.facts import Host
 
 
 def assess(job: Job) -> list[Check]:
-    """Return every limit that applies. One that is passed only with what is assumed is tight."""
+    """Return every limit that applies. One that is passed only with what is assumed or allowed for is tight."""
     costs, host = job.costs, job.host
     checks = check_limits(needs(costs, host), host, costs.ranks)
-    if not any(map(fails, checks)):
-        return checks
-    certain = {check.name: check for check in check_limits(needs(costs, host, with_assumed=False), host, costs.ranks)}
-    return [_excused(check, certain.get(check.name), costs, host) for check in checks]
+    if any(map(fails, checks)):
+        certain = _by_name(needs(costs, host, with_assumed=False), host, costs.ranks)
+        checks = [_excused(check, certain.get(check.name), costs, host) for check in checks]
+    ample = costs.with_allowance()
+    if ample is not costs:
+        at_most = _by_name(needs(ample, host), host, costs.ranks)
+        checks = [_allowing_for(check, at_most.get(check.name, check), costs) for check in checks]
+    return checks
+
+
+def _by_name(needed: Needs, host: Host, ranks: int) -> dict[str, Check]:
+    return {check.name: check for check in check_limits(needed, host, ranks)}
+
+
+def _allowing_for(check: Check, at_most: Check, costs: Costs) -> Check:
+    """The limit is raised far enough for the allowance, so that the fix works either way."""
+    if not at_most.is_troubled or at_most.finding.needed == check.finding.needed:
+        return check
+    check = replace(check, finding=replace(check.finding, fixes=at_most.finding.fixes))
+    if check.is_troubled and (fails(check) or not fails(at_most)):
+        return check
+    names = " and ".join(dict.fromkeys(use.what for stage in costs.stages for use in stage.allowance))
+    because = f"; it needs {check.amount(at_most.finding.needed)} with {names}"
+    return check.judged(worst([check.finding.verdict, Verdict.TIGHT]), because)
 
 
 def fails(check: Check) -> bool:
@@ -28,7 +51,8 @@ def _excused(check: Check, certain: Check | None, costs: Costs, host: Host) -> C
     if not fails(check) or (certain and fails(certain)):
         return check
     verdict = worst([Verdict.TIGHT, certain.finding.verdict]) if certain else Verdict.TIGHT
-    assumed = (check.finding.needed or 0) - (certain.finding.needed or 0 if certain else 0)
+    sure = certain.finding.needed if certain else None
+    assumed = (check.finding.needed or 0) - (sure or 0)
     names = ", ".join(_assumed(check.finding.code, costs, host))
     return check.judged(verdict, f"; but {check.amount(assumed)} of that is assumed ({names}), so it may fit")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from mmaptool.findings import Code, Finding, Fix
+from mmaptool.findings import Code, Finding, Fix, Verdict
 from mmaptool.fit.judge import batches
 from mmaptool.fit.judge.capacities import capacities
 from mmaptool.fit.judge.cures import Problem, cures_for
@@ -49,10 +49,11 @@ def findings(job: Job, checks: Sequence[Check], most: Sequence[Capacity]) -> tup
     found = [with_cures(mistake) for mistake in mistakes]
     found += [cause if cause.code in codes else with_cures(cause) for cause in causes]
     unexplained = list(range(len(mistakes), len(found)))  # the causes that have not taken a limit's place
+    fails_anyway = bool(mistakes) or any(cause.verdict == Verdict.FAILS for cause in causes if cause.code not in codes)
     for check in checks:
         if not check.is_troubled:
             continue
-        is_alone = not mistakes and not any(fails(other) for other in checks if other is not check)
+        is_alone = not fails_anyway and not any(fails(other) for other in checks if other is not check)
         limit = _with_fixes(check.finding, _ways_out(check, job, most, is_alone=is_alone))
         same = [at for at in unexplained if (found[at].code, found[at].verdict) == (limit.code, limit.verdict)]
         if same:

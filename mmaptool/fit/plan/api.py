@@ -11,7 +11,7 @@ from mmaptool.errors import InputError, UsageError
 from mmaptool.files import fs, urls
 from mmaptool.fit.plan import data
 from mmaptool.fit.plan.distance import CachePlan, warn_of_network_reads
-from mmaptool.fit.plan.verdict import Report, report
+from mmaptool.fit.plan.verdict import PlanReport, report
 from mmaptool.fit.plan.workload import Data, Loader, Workload, check_count, find_layout
 from mmaptool.machine.limits.machine import choose_start_method, machine
 from mmaptool.machine.system.facts import Host
@@ -53,7 +53,7 @@ def plan(
     gpu_memory: Size | None = None,
     platform: str | None = None,
     **unknown: NoReturn,  # a type checker refuses any, and so does the first line below
-) -> Report:
+) -> PlanReport:
     """Whether the files, or an array of `shape` and `dtype`, fit this host or the one given.
 
     The keywords are the options of `mmaptool plan`, and the result's `to_dict()` is that command's JSON.
@@ -77,7 +77,7 @@ def plan(
 
     sample = None if sample_size is None else parse_size(sample_size)
 
-    def judge(described: Data) -> Report:
+    def judge(described: Data) -> PlanReport:
         work = Workload(described, held, loader, sample, parse_size(reserve))
         if cache is None and cache_size is None and not any(map(fs.is_url, paths)):
             return report(work, judged)
@@ -91,12 +91,12 @@ def plan(
         answer = _judge_paths(
             paths, lambda some: judge(data.from_paths(some, options, held, rows_are_samples=sample is None))
         )
-    if answer.workload and not answer.cache:
+    if not answer.cache:
         warn_of_network_reads(answer.workload)
     return answer
 
 
-def _judge_paths(paths: Sequence[Path], judge: Callable[[Sequence[Path]], Report]) -> Report:
+def _judge_paths(paths: Sequence[Path], judge: Callable[[Sequence[Path]], PlanReport]) -> PlanReport:
     """A job opens all of a folder's splits, so the verdict is on all of them together, where they add up."""
     from mmaptool.inputs.finding import splits_in
 

@@ -1,171 +1,132 @@
-"""What a workload takes: memory over all its processes, at the moment when that is greatest."""
+"""The memory that a workload takes in each rank, by the constants that were measured for it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator
 
 from mmaptool.fit.judge import constants
+from mmaptool.fit.judge.costs import Use
+from mmaptool.fit.judge.needs import shm_kind
 from mmaptool.fit.plan.workload import Workload
-from mmaptool.machine.limits.needs import nccl_shm, pinned_block
-from mmaptool.machine.system.facts import Host
+from mmaptool.machine.limits.needs import pinned_block, whole_pages
+from mmaptool.machine.system.facts import Host, release_of
 from mmaptool.units import format_count
 
-Kind = Literal["private", "shm", "shared", "pinned", "kernel"]
+# In each series, the first Python whose fork server imports the main script (multiprocessing/forkserver.py).
+_FIRST_TO_PRELOAD: dict[tuple[int, ...], tuple[int, ...]] = {(3, 13): (3, 13, 8), (3, 14): (3, 14, 1)}
 
 
-@dataclass(frozen=True)
-class Use:
-    """Memory that cannot be reclaimed. `shm` is in /dev/shm, and `shared` is shared without it."""
-
-    what: str
-    size: int
-    kind: Kind = "private"
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"what": self.what, "bytes": self.size, "kind": self.kind}
+def server_imports_torch(work: Workload, host: Host) -> bool:
+    """Say whether the workers are forked from a fork server that has imported the script, and so torch."""
+    if not (work.loader.workers and work.loader.start_method == "forkserver"):
+        return False
+    release = release_of(host.python)
+    if len(release) == 2:  # a series alone stands for its latest release
+        return release >= min(_FIRST_TO_PRELOAD)
+    return release >= _FIRST_TO_PRELOAD.get(release[:2], max(_FIRST_TO_PRELOAD.values()))
 
 
-@dataclass(frozen=True)
-class Phase:
-    """What is held at one moment. Copies made while loading are gone before the first batch, so phases never add up."""
-
-    name: str
-    uses: tuple[Use, ...]
-
-    def total(self, *kinds: Kind) -> int:
-        return sum(use.size for use in self.uses if not kinds or use.kind in kinds)
-
-
-def phases(work: Workload, host: Host) -> tuple[Phase, Phase, Phase]:
-    """Loading, starting the workers, and training."""
-    resident = [*_main_process(work, host), *_data(work, host)]
-    started = [*resident, *_workers(work, host)]
-    buffer = Use("the pickle being sent to a worker", work.data.size * work.copies_data)
-    training = [*started, *_batches(work, host), _shuffle(work), *_mappings(work, host)]
-    return (
-        _phase("loading the data", work, host, [*resident, *_loading_copies(work, host)]),
-        _phase("starting the workers", work, host, [*started, buffer]),
-        _phase("training", work, host, training),
-    )
-
-
-def _phase(name: str, work: Workload, host: Host, of_one_rank: Iterable[Use]) -> Phase:
-    uses = [Use(use.what, use.size * work.loader.ranks, use.kind) for use in of_one_rank]
-    if work.layout.name == "python-shm":
-        uses.append(Use("the data, attached by name", work.data.size, _shm(host)))
-    uses.append(Use("NCCL's buffers", nccl(work, host), "shm"))
-    return Phase(name, tuple(sorted((use for use in uses if use.size), key=lambda use: -use.size)))
-
-
-def _shm(host: Host) -> Kind:
-    return "shm" if host.platform == "linux" else "shared"
-
-
-def nccl(work: Workload, host: Host) -> int:
-    return nccl_shm(work.loader.ranks) * (host.platform == "linux" and (host.has_gpu or work.layout.home == "gpu"))
-
-
-def pins(work: Workload, host: Host) -> bool:
-    """torch ignores pin_memory where there is no CUDA device."""
-    return work.loader.pin_memory and host.gpus != () and host.platform != "macos" and work.layout.home != "gpu"
-
-
-def torch_process(host: Host) -> int:
-    return constants.TORCH_PROCESS + constants.CUDA_BUILD * host.has_gpu
-
-
-def _main_process(work: Workload, host: Host) -> Iterator[Use]:
-    yield Use("Python and torch", torch_process(host) + constants.CUDA_CONTEXT * host.has_gpu)
+def resident(work: Workload, host: Host) -> Iterator[Use]:
+    """Yield what the training process holds from start to end."""
+    yield Use("Python and torch", constants.TORCH_PROCESS)
+    if host.has_gpu:
+        yield Use("CUDA's libraries and context", constants.CUDA_BUILD + constants.CUDA_CONTEXT, is_assumed=True)
     yield Use("--reserve", work.reserve)
+    data, layout = work.data, work.layout
+    if layout.home == "private":
+        yield Use("the data", data.size)
+    elif layout.home == "memfd":
+        yield Use("the data", data.size, "shared")
+    elif layout.is_copied_in:
+        yield Use("the data", data.files * whole_pages([-(-data.size // data.files)], host.page_size), shm_kind(host))
+    elif layout.home == "gpu":
+        yield Use("pinned buffer that CuPy uploads through", pinned_block(data.largest_file), "pinned")
 
 
-def _data(work: Workload, host: Host) -> Iterator[Use]:
-    if work.layout.home == "private":
-        yield Use("the data", work.data.size)
-    elif work.layout.home == "memfd":
-        yield Use("the data", work.data.size, "shared")
-    elif work.layout.name == "torch-shm":
-        pages_each = -(-work.data.size // (work.data.files * host.page_size))
-        yield Use("the data", work.data.files * pages_each * host.page_size, _shm(host))
-    elif work.layout.home == "gpu":
-        yield Use("pinned buffer that CuPy uploads through", pinned_block(work.data.largest_file), "pinned")
-        if host.gpus and host.gpus[0].unified:
-            yield Use("the data, in unified memory", work.data.size, "shared")
+def common(work: Workload, host: Host) -> Iterator[Use]:
+    """Yield what the ranks hold together."""
+    if work.layout.is_attached_by_name:
+        yield Use("the data, attached by name", work.data.size, shm_kind(host))
 
 
-def _loading_copies(work: Workload, host: Host) -> Iterator[Use]:
-    if work.layout.name == "torch-shm":
+def loading_copies(work: Workload) -> Iterator[Use]:
+    if work.layout.is_copied_in:
         yield Use("the tensor that share_memory_() copies", work.data.size)
     elif work.layout.home == "gpu":
         yield Use("one file on its way to the GPU", work.data.largest_file)
 
 
-def _workers(work: Workload, host: Host) -> Iterator[Use]:
-    workers, method = work.loader.workers, work.loader.start_method
-    each = torch_process(host) if work.loader.pickles else _forked_worker(work)
-    each += constants.CUDA_CONTEXT * (work.layout.home == "gpu" and work.loader.pickles)
-    has_tracker = host.platform != "windows" and (work.loader.pickles or work.layout.name == "python-shm")
-    helpers = has_tracker + (workers > 0 and method == "forkserver")
-    yield Use(f"{format_count(workers, 'worker')} ({method})", workers * each)
-    yield Use("multiprocessing's helpers", helpers * constants.HELPER_PROCESS)
-    yield Use("the data, pickled into each worker", workers * work.data.size * work.copies_data)
+def workers(work: Workload, host: Host) -> Iterator[Use]:
+    """Yield what the workers take before their first batch, with the processes that serve them."""
+    loader = work.loader
+    yield Use(f"{format_count(loader.workers, 'worker')} ({loader.start_method})", loader.workers * _worker(work, host))
+    if host.platform != "windows" and (loader.pickles or work.layout.is_attached_by_name):
+        yield Use("multiprocessing's helpers", constants.HELPER_PROCESS)  # the resource tracker
+    if not loader.pickles:
+        return
+    imports = loader.workers
+    if server_imports_torch(work, host):
+        imports = 1
+        yield Use("the fork server, with torch", constants.TORCH_PROCESS)
+    elif loader.start_method == "forkserver":
+        yield Use("multiprocessing's helpers", constants.HELPER_PROCESS)
+    if host.has_gpu:
+        yield Use("CUDA's libraries, for the workers", imports * constants.CUDA_BUILD, is_assumed=True)
+    if work.layout.home == "gpu":
+        yield Use("the workers' CUDA contexts", loader.workers * constants.CUDA_CONTEXT, is_assumed=True)
+    if work.copies_data:
+        yield Use("the data, pickled into each worker", loader.workers * work.data.size)
 
 
-def _forked_worker(work: Workload) -> int:
-    opens_many = work.layout.name in ("mmap", "mmap-copy") and work.data.files > constants.FILES_BEFORE_COLLECTION
-    return constants.FORKED_WORKER + constants.FULL_COLLECTION * opens_many
+def _worker(work: Workload, host: Host) -> int:
+    is_served = server_imports_torch(work, host)
+    if work.loader.pickles and not is_served:
+        return constants.TORCH_PROCESS
+    size = constants.SERVED_WORKER if is_served else constants.FORKED_WORKER
+    if work.layout.is_opened_in_workers and work.data.files > constants.FILES_BEFORE_COLLECTION:
+        size += constants.FULL_COLLECTION
+    return size
 
 
-def samples_being_collated(work: Workload) -> int:
-    if work.layout.name == "mmaptool":
-        return work.batch_bytes * (work.loader.workers > 0)
+def collating(work: Workload) -> int:
+    """Return the bytes of the samples that one process gathers for a batch."""
+    if work.layout.is_read_by_mmaptool:
+        return work.batch_bytes if work.loader.workers else 0
     return work.batch_bytes + work.batch_samples * len(work.sample_parts) * constants.PER_SAMPLE_TENSOR
 
 
-def _batches(work: Workload, host: Host) -> Iterator[Use]:
-    if work.layout.home == "gpu":
-        return
-    queue = work.queue(host.page_size)
-    workers, count = queue.workers, queue.length
-    if workers:
-        yield Use(f"{count:,} batches in flight", queue.shm, _shm(host))
-    else:
-        yield Use("the batch in use, and the next", count * work.batch_bytes)
-    # The last batch in flight is begun as the loop lets go of the first, so the two are not whole at once.
-    yield Use("samples being collated", max(min(workers, count) - 1, 1) * samples_being_collated(work))
-    if pins(work, host):
-        yield Use(f"{count:,} pinned batches", queue.pinned, "pinned")
+def _collators(work: Workload, batches_in_flight: int) -> int:
+    """The last batch in flight is begun as the loop lets go of the first, so the two are not whole at once."""
+    return max(min(work.loader.workers, batches_in_flight) - 1, 1)
+
+
+def possible_copies(work: Workload, batches_in_flight: int) -> int:
+    """A row of an array is a view, which takes no memory. These bytes are taken only if the Dataset copies its rows."""
+    if work.given_sample is not None or work.layout.is_read_by_mmaptool or work.layout.home == "gpu":
+        return 0
+    return _collators(work, batches_in_flight) * work.batch_bytes
 
 
 def shuffle_bytes(work: Workload) -> int:
     """mmaptool's loader shuffles without an index."""
-    return work.data.rows * constants.PER_SHUFFLED_ROW * (work.loader.shuffle and work.layout.name != "mmaptool")
-
-
-def _shuffle(work: Workload) -> Use:
-    return Use("torch's list of shuffled rows", shuffle_bytes(work))
+    has_index = work.loader.shuffle and not work.layout.is_read_by_mmaptool
+    return work.data.rows * constants.PER_SHUFFLED_ROW if has_index else 0
 
 
 def page_tables(work: Workload, host: Host) -> int:
-    """Of one process that has touched all the data. They stay when the data is evicted from the cache."""
+    """Return those of one process that has touched all the data. They stay when the data is evicted from the cache."""
     return work.data.size * constants.PAGE_TABLE_ENTRY // host.page_size
 
 
-def _mappings(work: Workload, host: Host) -> Iterator[Use]:
+def reading(work: Workload, host: Host, batches_in_flight: int) -> Iterator[Use]:
+    """Yield what reading the data takes, beside the batches."""
+    yield Use("torch's list of shuffled rows", shuffle_bytes(work))
     if work.layout.home == "gpu":
         return
-    workers = work.loader.workers
-    mapped = work.layout.home == "files" and not work.copies_data
-    holders = max(workers, 1) if work.layout.home == "files" else workers + 1
-    yield Use("page tables", holders * page_tables(work, host), "kernel")
-    yield Use("open mappings", holders * work.data.files * constants.PER_MAPPED_FILE * mapped)
-
-
-def gpu_bytes(work: Workload, host: Host) -> int:
-    """On each rank's device. Other layouts move batches there, which only pin_memory makes certain."""
-    if work.layout.home == "gpu":
-        contexts = 1 + work.loader.workers * work.loader.pickles
-        return contexts * constants.CUDA_CONTEXT + work.data.size + 3 * work.batch_bytes
-    return (constants.CUDA_CONTEXT + 2 * work.batch_bytes) * pins(work, host)
+    count = work.loader.workers
+    gathered = _collators(work, batches_in_flight) * collating(work)
+    yield Use("samples being collated", gathered - possible_copies(work, batches_in_flight))
+    readers = max(count, 1) if work.layout.home == "files" else count + 1
+    yield Use("page tables", readers * page_tables(work, host), "kernel")
+    if work.layout.home == "files" and not work.copies_data:
+        yield Use("open mappings", readers * work.data.files * constants.PER_MAPPED_FILE)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from mmaptool.files import fs
 from mmaptool.findings import Code, Finding, Fix, Verdict
-from mmaptool.fit.plan.verdict import Report
+from mmaptool.fit.judge.verdict import worst_first
+from mmaptool.fit.plan.verdict import PlanReport
 from mmaptool.fit.plan.workload import Data, Workload
 from mmaptool.machine.system.cgroup import least
 from mmaptool.machine.system.facts import Host
@@ -43,19 +44,22 @@ class CachePlan:
         return cls(place, room, limit, medium == "memory")
 
     def holds(self, data: Data) -> int:
-        """Once every shard has been read."""
+        """Return the cache's size once every shard has been read."""
         return least(data.stored or data.size, self.limit) or 0
 
     def charged_to(self, work: Workload) -> Workload:
         """Files in a tmpfs cannot be dropped, so they count as the script's own memory does."""
-        extra = -(-self.holds(work.data) // work.loader.ranks) * self.is_in_memory
+        if not self.is_in_memory:
+            return work
+        extra = -(-self.holds(work.data) // work.loader.ranks)
         return replace(work, reserve=work.reserve + extra)
 
-    def added_to(self, report: Report, work: Workload) -> Report:
+    def added_to(self, report: PlanReport, work: Workload) -> PlanReport:
         data, needed = work.data, self.holds(work.data)
         of_disk = "" if self.room is None else f" of the {format_size(self.room)} free"
         note = f"the cache takes {format_size(needed)}{of_disk} at {self.place}"
-        note += ", a tmpfs, and so is counted as reserved RAM" * self.is_in_memory
+        if self.is_in_memory:
+            note += ", a tmpfs, and so is counted as reserved RAM"
         if needed < (data.stored or data.size):
             note += "; that is less than the data, which is downloaded again each epoch"
             if work.loader.shuffle:
@@ -63,7 +67,7 @@ class CachePlan:
         found = [*report.findings, *self._findings(data, needed)]
         return replace(
             report,
-            findings=tuple(sorted(found, key=lambda finding: -finding.verdict.severity)),
+            findings=worst_first(found),
             notes=(*report.notes, note),
             cache={"needed": needed, "limit": self.limit, "free": self.room},
         )
@@ -81,10 +85,9 @@ class CachePlan:
             return [Finding(Code.DISK_FULL, Verdict.FAILS, message, data.largest_shard, needed, (fix,))]
         if needed > self.room:
             message = f"the cache needs {format_size(needed)} at {self.place}, and {format_size(self.room)} is free"
-            ways = [Fix("leave out cache_size, so that it keeps to what is free")] * (
-                2 * data.largest_shard < self.room
-            )
-            return [Finding(Code.DISK_FULL, Verdict.FAILS, message, needed, self.room, (*ways, elsewhere))]
+            unbounded = Fix("leave out cache_size, so that it keeps to what is free")
+            ways = (unbounded, elsewhere) if 2 * data.largest_shard < self.room else (elsewhere,)
+            return [Finding(Code.DISK_FULL, Verdict.FAILS, message, needed, self.room, ways)]
         return []
 
 

@@ -7,7 +7,6 @@ from numbers import Integral
 from typing import Any, Literal
 
 from mmaptool.errors import UsageError
-from mmaptool.machine.limits.needs import BatchQueue
 
 START_METHODS = ("fork", "spawn", "forkserver")
 GREATEST_COUNT = 10**15
@@ -21,20 +20,31 @@ class Layout:
     code: str  # what the user writes
     home: Home
     pickled: bool = False  # a worker that is not forked is sent a copy of all the data
+    is_opened_in_workers: bool = False  # each process that reads it maps every file itself
+    is_copy_on_write: bool = False  # its mappings are private and writable, and so count as committed
+    is_read_by_mmaptool: bool = False  # which holds no descriptors, shuffles without an index and widens some types
+    is_attached_by_name: bool = False  # one segment serves all ranks
+    is_copied_in: bool = False  # it is loaded first, and each file's tensor is then copied to a segment
 
 
 # In the order in which they are suggested.
 LAYOUTS = {
     layout.name: layout
     for layout in (
-        Layout("mmap", 'np.load(mmap_mode="r") inside each worker', "files"),
-        Layout("mmaptool", "mmaptool.open and mmaptool.torch.loader", "files"),
+        Layout("mmap", 'np.load(mmap_mode="r") inside each worker', "files", is_opened_in_workers=True),
+        Layout("mmaptool", "mmaptool.open and mmaptool.torch.loader", "files", is_read_by_mmaptool=True),
         Layout("mmap-held", "np.memmaps kept as attributes of the Dataset", "files", pickled=True),
-        Layout("mmap-copy", 'np.load(mmap_mode="c") inside each worker', "files"),
+        Layout(
+            "mmap-copy",
+            'np.load(mmap_mode="c") inside each worker',
+            "files",
+            is_opened_in_workers=True,
+            is_copy_on_write=True,
+        ),
         Layout("ram", "np.load: a private numpy array on the Dataset", "private", pickled=True),
         Layout("shared-array", "mmaptool.shared_array or Dataset.share()", "memfd"),
-        Layout("python-shm", "multiprocessing.shared_memory, attached by name", "shm"),
-        Layout("torch-shm", "a torch tensor, then share_memory_()", "shm"),
+        Layout("python-shm", "multiprocessing.shared_memory, attached by name", "shm", is_attached_by_name=True),
+        Layout("torch-shm", "a torch tensor, then share_memory_()", "shm", is_copied_in=True),
         Layout("gpu", "cupy.load, or .cuda() on everything", "gpu"),
     )
 }
@@ -95,10 +105,10 @@ class Workload:
 
     @property
     def sample_parts(self) -> tuple[int, ...]:
-        """A sample's bytes in each of its tensors."""
+        """These are a sample's bytes in each of its tensors."""
         if self.given_sample is not None:
             return (self.given_sample,)
-        return tuple(self.data.loaded_parts if self.layout.name == "mmaptool" else self.data.row_parts)
+        return tuple(self.data.loaded_parts if self.layout.is_read_by_mmaptool else self.data.row_parts)
 
     @property
     def sample_size(self) -> int:
@@ -106,7 +116,7 @@ class Workload:
 
     @property
     def samples(self) -> int | None:
-        """At most, in an epoch. Unknown where a sample is smaller than a row, which may then make many."""
+        """An epoch has at most this many. It is unknown where a sample is smaller than a row, which may make many."""
         return (
             max(self.data.rows, 1)
             if self.given_sample is None or self.given_sample * self.data.rows >= self.data.size
@@ -130,16 +140,16 @@ class Workload:
         """Whether pickling gives each worker its own copy of the data."""
         return self.layout.pickled and self.loader.pickles
 
-    def queue(self, page_size: int = 4096) -> BatchQueue:
-        per_epoch = -(-self.samples // self.batch_samples) if self.samples else None
-        return BatchQueue(self.batch_parts, self.loader.workers, self.loader.prefetch, per_epoch, page_size)
+    @property
+    def epoch_batches(self) -> int | None:
+        return -(-self.samples // self.batch_samples) if self.samples else None
 
     def with_loader(self, **changes: Any) -> Workload:
         return replace(self, loader=replace(self.loader, **changes))
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Workload:
-        """The inverse of `dataclasses.asdict`."""
+        """This is the inverse of `dataclasses.asdict`."""
         parts = Data(**fields["data"]), Layout(**fields["layout"]), Loader(**fields["loader"])
         return cls(*parts, fields["given_sample"], fields["reserve"])
 

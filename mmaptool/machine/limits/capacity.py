@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from mmaptool.findings import Code, Fix, Verdict
+from mmaptool.findings import Code, Verdict
 from mmaptool.machine.limits.checks import Check, check_limits
 from mmaptool.machine.limits.needs import Needs, greatest
 from mmaptool.machine.system.facts import Host
@@ -15,27 +15,13 @@ MOST_WORKERS, LARGEST_BATCH = 4096, 2**31
 
 @dataclass(frozen=True)
 class Capacity:
-    """Each with the other as it is. None where no number fits, or where the room is not known."""
+    """Each holds with the other as it is. It is None where no number fits, or where the room is not known."""
 
     max_workers: int | None = None
     max_batch_size: int | None = None
 
     def to_dict(self) -> dict[str, int | None]:
         return asdict(self)
-
-    def fixes(self, workers: int, batch_size: int) -> Iterator[Fix]:
-        if self.max_workers is not None and self.max_workers < workers:
-            yield self.fewer_workers(self.max_workers)
-        if self.max_batch_size is not None and self.max_batch_size < batch_size:
-            yield self.smaller_batch(self.max_batch_size)
-
-    def fewer_workers(self, count: int) -> Fix:
-        text = f"use num_workers={count}" + ", the most that fit" * (count == self.max_workers)
-        return Fix(text, ("--workers", str(count)))
-
-    def smaller_batch(self, size: int) -> Fix:
-        text = f"use batch_size={size}" + ", the largest that fits" * (size == self.max_batch_size)
-        return Fix(text, ("--batch-size", str(size)))
 
 
 def capacity(
@@ -62,7 +48,7 @@ def capacity(
 
 
 def _most(checks_of: Callable[[int], list[Check] | None], lowest: int, present: int, highest: int) -> int | None:
-    """The most that leaves the margin; or, if even the least does not, the most that stays inside every limit."""
+    """Find the most that leaves the margin; or, if even the least does not, that stays inside every limit."""
 
     def passes(count: int, is_bad: Callable[[Check], bool]) -> bool:
         checks = checks_of(count)

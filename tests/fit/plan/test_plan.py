@@ -42,7 +42,7 @@ def test_swap_makes_a_run_slow_until_it_is_full_too(host, size, verdict):
 def test_memory_high_binds_before_memory_max():
     report = gibibytes(6, host=linux(limits={"cgroup": {"path": "/a", "limit": 32 * GiB, "high": 4 * GiB}}))
     assert "memory.high" in report.findings[0].message
-    assert "MemoryHigh=8G" in report.findings[0].fixes[0].text
+    assert "MemoryHigh=8G" in report.findings[0].fixes[-1].text
 
 
 @pytest.mark.parametrize(("mode", "codes"), [(0, ["host-alloc-refused"]), (1, []), (2, ["commit-limit"])])
@@ -350,9 +350,3 @@ def test_on_macos_shared_tensors_hold_no_descriptors():
     keywords = {"layout": "torch-shm", "files": 1000, "workers": 2}
     assert problems(gibibytes(1, **keywords, host=macos())) == []
     assert problems(gibibytes(1, **keywords, host=linux())) == ["open-files"]
-
-
-@pytest.mark.parametrize(("python", "is_noted"), [("3.12.3", False), ("3.14.8", True)])
-def test_a_fork_server_that_may_share_its_imports_is_noted(python, is_noted):
-    report = gibibytes(1, layout="mmap", workers=3, start_method="forkserver", host=linux(python=python))
-    assert any("saves up to 300 MiB" in note for note in report.notes) == is_noted
