@@ -48,7 +48,9 @@ def command(as_json: Json = False) -> None:
 
 def print_host(host: Host) -> None:
     say = console().print
-    cores = format_count(host.usable_cores or 1, "core") + (f" of {host.cpus}" * (host.cpus != host.usable_cores))
+    cores = format_count(host.usable_cores or 1, "core")
+    if host.cpus != host.usable_cores:
+        cores += f" of {host.cpus}"
     place = PLATFORMS[host.platform] + ENVIRONMENTS.get(host.environment, "")
     say(f"{place}, {cores}, Python {host.python} (workers start by {host.start_method})\n", style="bold")
     pools = list(_pools(host))
@@ -78,9 +80,8 @@ def _pools(host: Host) -> Iterator[Pool]:
         yield Pool("swap", host.swap.free, host.swap.total, "grows as needed" if host.platform == "macos" else note)
     if host.platform != "macos":
         enforced = bool(host.commit.enforced)
-        yield Pool(
-            "commit", host.commit.room, host.commit.limit, "" if enforced else "not enforced", "memory" * enforced
-        )
+        note, bounds = ("", "memory") if enforced else ("not enforced", "")
+        yield Pool("commit", host.commit.room, host.commit.limit, note, bounds)
     if host.platform == "linux":
         yield Pool("/dev/shm", host.shm.free, host.shm.total, bounds="shared")
     for file in (host.pagefiles or ()) if host.platform == "windows" else ():
@@ -88,7 +89,7 @@ def _pools(host: Host) -> Iterator[Pool]:
         yield Pool(file.path, file.size - (file.used or 0), file.size, growth)
     for index, gpu in enumerate(host.gpus or ()):
         free, total = (host.ram.available, host.ram.total) if gpu.unified else (gpu.free, gpu.total)
-        yield Pool(f"GPU {index}", free, total, gpu.name + " (shares RAM)" * gpu.unified)
+        yield Pool(f"GPU {index}", free, total, f"{gpu.name} (shares RAM)" if gpu.unified else gpu.name)
     kind = f": {host.disk.filesystem}{MEDIA.get(host.disk.medium or '', '')}" if host.disk.filesystem else ""
     yield Pool("disk", host.disk.free, host.disk.total, f"of this folder{kind}")
 
@@ -121,7 +122,7 @@ def _row(pool: Pool, binds: bool) -> tuple[str | Text, ...]:
     used = "" if pool.free is None or pool.total is None else bar(1 - pool.free / pool.total, width=10)
     note = Text(plain(pool.note), "dim")
     if binds:
-        note = Text.assemble(("<- binds first", "bold yellow"), ", " * bool(pool.note), note)
+        note = Text.assemble(("<- binds first", "bold yellow"), ", " if pool.note else "", note)
     return pool.name, free, total, used, note
 
 
@@ -133,6 +134,7 @@ def _settings(host: Host) -> Iterator[tuple[str, str]]:
         mode = host.commit.overcommit_mode
         yield "overcommit", "?" if mode is None else f"mode {mode}, {OVERCOMMIT_MODES[mode]}"
         yield "mappings", "?" if limits.map_count is None else f"{limits.map_count:,} per process"
+    if host.platform != "windows":
         yield "address space", _rlimit(limits.address_space)
         yield "data size", _rlimit(limits.data)
     if host.platform == "windows":

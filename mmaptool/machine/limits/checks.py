@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from mmaptool.errors import NoRoomError
 from mmaptool.findings import Code, Finding, Fix, Verdict, worst
 from mmaptool.machine.limits import fixes
+from mmaptool.machine.limits.comparison import COUNTED, MARGIN, Check, compare, format_amount
 from mmaptool.machine.limits.needs import Needs
 from mmaptool.machine.system.cgroup import least
-from mmaptool.machine.system.facts import Host, Launch, release_of
+from mmaptool.machine.system.facts import ASSUMED_MAP_COUNT, ASSUMED_OPEN_FILES, ASSUMED_SHM, Host, Launch, release_of
 from mmaptool.units import GiB, MiB, TiB, format_count, format_size
 
-MARGIN = 0.10  # with less than this share of a limit to spare, a fit is tight
-COUNTED = (Code.OPEN_FILES, Code.MAP_COUNT)  # in descriptors or mappings, not bytes
+__all__ = [
+    "COUNTED",
+    "MARGIN",
+    "REFUSING",
+    "Check",
+    "blame",
+    "check_limits",
+    "format_amount",
+    "pagefile_growth",
+    "refusal",
+    "worst_finding",
+]
+
 REFUSING = (Code.ADDRESS_SPACE, Code.MAP_COUNT, Code.COMMIT_LIMIT, Code.HOST_ALLOC_REFUSED)  # all with ENOMEM
 USER_ADDRESS_SPACE = 128 * TiB  # on x86-64, for mappings that give no address hint
 USUAL_OPEN_FILES, USUAL_MAP_COUNT = 256, 65530  # the lowest defaults; below these an unreadable limit is no worry
@@ -24,68 +35,32 @@ SMALLEST_GPU = 4 * GiB  # assumed of one that a cluster gives out
 WSL2_PINNED = 256 * MiB  # assumed: WSL2's ceiling on pinned memory is reported to be low, and cannot be read
 
 
-@dataclass(frozen=True)
-class Check:
-    """One limit. The finding's fixes raise it, and `settable` says that doing so takes no new hardware."""
-
-    name: str
-    finding: Finding
-    settable: bool = True
-
-    @property
-    def counted(self) -> bool:
-        return self.finding.code in COUNTED
-
-    @property
-    def is_troubled(self) -> bool:
-        return self.finding.verdict != Verdict.FITS
-
-    @property
-    def fullness(self) -> float:
-        needed, available = self.finding.needed, self.finding.available
-        return 0 if needed is None or available is None else needed / max(available, 1)
-
-    def amount(self, amount: int | None) -> str:
-        return "?" if amount is None else format_amount(self.finding.code, amount)
-
-    def judged(self, verdict: Verdict, because: str) -> Check:
-        return replace(self, finding=replace(self.finding, verdict=verdict, message=self.finding.message + because))
-
-    def doubted(self, because: str, *asking: str) -> Check:
-        """Unknown, for a reason that replaces the room in the message. `asking` are the ways to find out."""
-        message = f"{self.finding.message.partition(', and ')[0]}, and {because}"
-        ways = (*map(Fix, asking), *self.finding.fixes)
-        return Check(self.name, replace(self.finding, verdict=Verdict.UNKNOWN, message=message, fixes=ways))
-
-    def to_dict(self) -> dict[str, Any]:
-        figures = self.finding.to_dict()
-        return {"name": self.name, **{key: figures[key] for key in ("code", "verdict", "needed", "available")}}
-
-
-def format_amount(code: Code, amount: float) -> str:
-    if code not in COUNTED:
-        return format_size(amount)
-    return f"{amount:,.0f}" if amount >= 10 or amount == int(amount) else f"{amount:.1f}"
-
-
 def check_limits(needs: Needs, host: Host, ranks: int = 1) -> list[Check]:
     """Every limit that applies. Of two that fail, the earlier is the one that a run meets first."""
     rules = (_address_space, _data, _open_files, _mappings, _request, _commit, _job, _shm, _file_size, _ram, _pinned)
     if host.platform == "windows":  # WDDM backs each allocation on a GPU with commit
         needs = replace(needs, commit=needs.commit + ranks * needs.gpu, writable=needs.writable + needs.gpu)
+    if _is_unified(host):
+        needs = replace(needs, ram=needs.ram + ranks * needs.gpu)
     checks = [*_gpu(needs, host, ranks), *(check for rule in rules for check in rule(needs, host))]
-    if launch := host.target and host.target.launch_past(ranks):
-        return [_short_of_ranks(check, launch, ranks) if check.name == "RAM" else check for check in checks]
-    return checks
+    launch = host.target.launch_past(ranks) if host.target else None
+    return [_short_of_ranks(check, launch, ranks) for check in checks] if launch else checks
+
+
+def _is_unified(host: Host) -> bool:
+    """Tell whether what is on the GPU is in the host's RAM, as on a Spark or a Jetson."""
+    return bool(host.gpus and host.gpus[0].unified)
 
 
 def _short_of_ranks(check: Check, launch: Launch, ranks: int) -> Check:
-    """The limit is shared with processes that were not counted."""
+    """Doubt a limit that is shared with processes that were not counted. A size for too few would be no fix."""
+    is_shared = check.name in ("/dev/shm", "commit", "pinned RAM")
+    if check.name != "RAM" and not (is_shared and check.is_troubled):
+        return check
     counting = Fix(f"judge all of them, with --ranks {launch.count}", ("--ranks", str(launch.count)))
-    ways = (counting, *(check.finding.fixes if check.is_troubled else ()))
     verdict = worst([check.finding.verdict, Verdict.UNKNOWN])
     because = f"; but that is the need of {format_count(ranks, 'rank')}, and {launch.reason}"
-    return Check(check.name, replace(check.finding, fixes=ways)).judged(verdict, because)
+    return Check(check.name, replace(check.finding, fixes=(counting,)), need=check.need).judged(verdict, because)
 
 
 def worst_finding(needs: Needs, host: Host, *codes: Code) -> Finding | None:
@@ -110,30 +85,6 @@ def refusal(what: str, finding: Finding, *instead: str) -> NoRoomError:
     return NoRoomError(f"{what} cannot fit ({finding.code}): {finding.message}", "; or ".join(ways_out) or None)
 
 
-def _check(
-    name: str,
-    code: Code,
-    needed: int,
-    room: int | None,
-    room_is: str,
-    raising: tuple[Fix, ...],
-    *,
-    brief: int = 0,
-    settable: bool = True,
-) -> Check:
-    """`room_is` words the room, whose amount goes in place of its {}."""
-    if room is None:
-        verdict = Verdict.UNKNOWN
-    elif needed > room:
-        verdict = Verdict.FAILS
-    else:
-        verdict = Verdict.TIGHT if needed - brief > room * (1 - MARGIN) else Verdict.FITS
-    check = Check(name, Finding(code, verdict, "", needed, room, raising), settable)
-    clause = "the limit could not be read" if room is None else room_is.replace("{}", check.amount(room), 1)
-    noun = name if check.counted else f"of {name}"
-    return check.judged(verdict, f"needs {check.amount(needed)} {noun}, and {clause}")
-
-
 def _ram(needs: Needs, host: Host) -> Iterator[Check]:
     cgroup, room, room_is = host.limits.cgroup, host.ram.usable, "{} is available"
     if host.platform == "windows":
@@ -143,19 +94,24 @@ def _ram(needs: Needs, host: Host) -> Iterator[Check]:
     if cgroup and cgroup.limit is not None and room == cgroup.room:
         room_is = f"the cgroup's memory limit of {format_size(cgroup.limit)} leaves {{}}"
         room_is = "the memory limit (cgroup) is {}" if room == cgroup.limit else room_is
-    if (slurm := host.limits.slurm) and room == slurm.limit:
+    slurm = host.limits.slurm
+    if slurm and room == slurm.limit:
         room_is = f"Slurm's {slurm.option} gives the job {{}}"
     elif host.target and cgroup and room == cgroup.limit:
-        room_is = "its memory limit is {}" + ", /dev/shm included" * bool(needs.shm)
+        room_is = "its memory limit is {}, /dev/shm included" if needs.shm else "its memory limit is {}"
     if cgroup and cgroup.high_room is not None and room is not None and cgroup.high_room < room:
         room, room_is = cgroup.high_room, "the cgroup's memory.high, past which the job stalls, leaves {}"
     if host.ram.total == 0 or (cgroup and cgroup.limit == 0):
         room_is += "; here 0 means no memory, so leave --memory out for no limit"
     settable = fixes.ram_is_a_setting(host, needs.ram)
     raising = fixes.more_ram(host, needs.ram)
-    check = _check("RAM", Code.HOST_OOM_KILL, needs.ram, room, room_is, raising, settable=settable)
+    check = compare("RAM", Code.HOST_OOM_KILL, needs.ram, room, room_is, raising, settable=settable)
     swap = 0 if slurm and room == slurm.limit else _swap(host)
-    if room is None and (why := host.why_unknown("ram.usable")):
+    if needs.gpu and _is_unified(host):
+        swap = 0  # a GPU's pages are never swapped out
+        check = check.judged(check.finding.verdict, "; the GPU shares this RAM, and its part is counted")
+    why = host.why_unknown("ram.usable")
+    if room is None and why:
         check = check.doubted(f"the limit is not known: {why}", "say how much the job gets, with --memory")
     if room is not None and room < needs.ram <= (room + swap) * (1 - MARGIN):
         check = check.judged(Verdict.TIGHT, "; the rest would be swapped out, which makes training very slow")
@@ -171,20 +127,23 @@ def _swap(host: Host) -> int:
 
 
 def _shm(needs: Needs, host: Host) -> Iterator[Check]:
-    if host.platform == "linux":
-        room, whole = host.shm.free, host.shm.total == host.shm.free or host.shm.total is None
-        room_is = "it holds {}" if whole else f"{{}} of its {format_size(host.shm.total or 0)} is free"
-        raising = fixes.more_shm(host, needs.shm)
-        if room is None and host.target:
-            # The node's own is half of its RAM, and it has at least the RAM that the job is given.
-            room, room_is = (host.ram.usable or 0) // 2 or None, "the node's holds at least {}"
-        check = _check("/dev/shm", Code.SHM_FULL, needs.shm, room, room_is, raising, brief=needs.brief_shm)
-        if host.target and host.shm.free is None and check.is_troubled:
-            check = check.doubted(
-                "the node's size is not known", "run `df -h /dev/shm` there, and give it as --shm-size"
-            )
-        if needs.shm or room is not None:
-            yield check
+    if host.platform != "linux":
+        return
+    room, whole = host.shm.free, host.shm.total == host.shm.free or host.shm.total is None
+    room_is = "it holds {}" if whole else f"{{}} of its {format_size(host.shm.total or 0)} is free"
+    doubt = host.why_unknown(ASSUMED_SHM)
+    if doubt:
+        room_is = "it holds at least {}"
+    elif room is None and host.target:
+        # The node's own is half of its RAM, and it has at least the RAM that the job is given.
+        room, room_is = (host.ram.usable or 0) // 2 or None, "the node's holds at least {}"
+        doubt = "the node's size is not known"
+    raising = fixes.more_shm(host, needs.shm, needs.ram)
+    check = compare("/dev/shm", Code.SHM_FULL, needs.shm, room, room_is, raising, brief=needs.brief_shm)
+    if doubt and check.is_troubled:
+        check = check.doubted(doubt, "run `df -h /dev/shm` there, and give it as --shm-size")
+    if needs.shm or room is not None:
+        yield check
 
 
 def _commit(needs: Needs, host: Host) -> Iterator[Check]:
@@ -198,7 +157,7 @@ def _commit(needs: Needs, host: Host) -> Iterator[Check]:
     room_is = "the commit limit (RAM + pagefile) leaves {}"
     if host.platform == "linux":
         room_is = "vm.overcommit_memory=2 leaves {}"
-    check = _check("commit", Code.COMMIT_LIMIT, needed, room, room_is, fixes.more_commit(host, needed))
+    check = compare("commit", Code.COMMIT_LIMIT, needed, room, room_is, fixes.more_commit(host, needed))
     if room is not None and room < needed <= room + pagefile_growth(host):
         check = check.judged(Verdict.TIGHT, "; the pagefile may grow in time, or may not")
     yield check
@@ -209,14 +168,15 @@ def pagefile_growth(host: Host) -> int:
 
 
 def _job(needs: Needs, host: Host) -> Iterator[Check]:
-    if job := host.limits.job:
+    job = host.limits.job
+    if job:
         for name, needed, limit, room in (
             ("commit in the job", needs.commit, job.limit, job.room),
             ("commit in one process", needs.writable, job.process_limit, job.process_limit),
         ):
             if room is not None:
                 raising = fixes.more_job_memory(needed, limit, room)
-                yield _check(name, Code.COMMIT_LIMIT, needed, room, "the job object leaves {}", raising)
+                yield compare(name, Code.COMMIT_LIMIT, needed, room, "the job object leaves {}", raising)
 
 
 def _request(needs: Needs, host: Host) -> Iterator[Check]:
@@ -233,33 +193,45 @@ def _request(needs: Needs, host: Host) -> Iterator[Check]:
         raising = fixes.more_ram(host, max(needed, needs.ram))
         if needed < (host.ram.total or 0):
             raising = (Fix("sudo sysctl vm.overcommit_memory=1"),)
-        yield _check("one request", Code.HOST_ALLOC_REFUSED, needed, room, room_is, raising, settable=False)
+        yield compare("one request", Code.HOST_ALLOC_REFUSED, needed, room, room_is, raising, settable=False)
 
 
 def _address_space(needs: Needs, host: Host) -> Iterator[Check]:
     needed, limit = needs.address_space, host.limits.address_space.soft
-    if limit is not None and limit < USER_ADDRESS_SPACE and host.platform == "linux":
+    if limit is not None and limit < USER_ADDRESS_SPACE and host.platform != "windows":
         raising = fixes.more_address_space(host, needed)
-        check = _check("address space", Code.ADDRESS_SPACE, needed, limit, "`ulimit -v` allows {}", raising)
-        doubtful = host.has_gpu and check.finding.verdict == Verdict.FITS
-        yield check.judged(Verdict.TIGHT, "; CUDA reserves an unknown amount more") if doubtful else check
+        check = compare("address space", Code.ADDRESS_SPACE, needed, limit, "`ulimit -v` allows {}", raising)
+        yield _with_reservations(check, host)
     elif needed > USER_ADDRESS_SPACE / 2:
         most = format_size(USER_ADDRESS_SPACE // 2)
         raising = (Fix(f"split the data between processes or machines, so that none maps more than {most}"),)
         room, room_is = USER_ADDRESS_SPACE, "a 64-bit process has {}"
-        yield _check("address space", Code.ADDRESS_SPACE, needed, room, room_is, raising, settable=False)
+        yield compare("address space", Code.ADDRESS_SPACE, needed, room, room_is, raising, settable=False)
+
+
+def _with_reservations(check: Check, host: Host) -> Check:
+    """CUDA and macOS each take address space that is in no need, so a fit is not sure."""
+    if check.is_troubled or not (host.has_gpu or host.platform == "macos"):
+        return check
+    taker = "macOS" if host.platform == "macos" else "CUDA"
+    return check.judged(Verdict.TIGHT, f"; {taker} reserves an unknown amount more")
 
 
 def _data(needs: Needs, host: Host) -> Iterator[Check]:
-    if (limit := host.limits.data.soft) is not None and host.platform == "linux":
-        raising = fixes.more_rlimit(host, "d", host.limits.data, needs.writable)
-        yield _check("data segment", Code.ADDRESS_SPACE, needs.writable, limit, "`ulimit -d` allows {}", raising)
+    limit, is_macos = host.limits.data.soft, host.platform == "macos"
+    if limit is None or host.platform == "windows":
+        return
+    needed = needs.address_space if is_macos else needs.writable  # macOS holds every mapping to this limit
+    raising = fixes.more_rlimit(host, "d", host.limits.data, needed)
+    check = compare("data segment", Code.ADDRESS_SPACE, needed, limit, "`ulimit -d` allows {}", raising)
+    yield _with_reservations(check, host) if is_macos else check
 
 
 def _file_size(needs: Needs, host: Host) -> Iterator[Check]:
-    if (limit := host.limits.file_size.soft) is not None and needs.segment and host.platform == "linux":
+    limit = host.limits.file_size.soft
+    if limit is not None and needs.segment and host.platform == "linux":
         raising = fixes.more_rlimit(host, "f", host.limits.file_size, needs.segment)
-        yield _check("one shared segment", Code.SHM_FULL, needs.segment, limit, "`ulimit -f` allows {}", raising)
+        yield compare("one shared segment", Code.SHM_FULL, needs.segment, limit, "`ulimit -f` allows {}", raising)
 
 
 def _open_files(needs: Needs, host: Host) -> Iterator[Check]:
@@ -267,7 +239,13 @@ def _open_files(needs: Needs, host: Host) -> Iterator[Check]:
     unreadable = needed > USUAL_OPEN_FILES and host.why_unknown("limits.open_files.soft")
     if host.platform != "windows" and (limit is not None or unreadable):
         room_is, raising, brief = "`ulimit -n` allows {}", fixes.more_open_files(host, needed), needs.brief_descriptors
-        yield _check("open files", Code.OPEN_FILES, needed, limit, room_is, raising, brief=brief)
+        check = compare("open files", Code.OPEN_FILES, needed, limit, room_is, raising, brief=brief)
+        yield _if_assumed(check, host.why_unknown(ASSUMED_OPEN_FILES))
+
+
+def _if_assumed(check: Check, doubt: str | None) -> Check:
+    """A limit that is only the usual default cannot make a job fail."""
+    return check.doubted(doubt) if doubt and check.finding.verdict == Verdict.FAILS else check
 
 
 def _mappings(needs: Needs, host: Host) -> Iterator[Check]:
@@ -275,13 +253,16 @@ def _mappings(needs: Needs, host: Host) -> Iterator[Check]:
     unreadable = needed > USUAL_MAP_COUNT and host.why_unknown("limits.map_count")
     if host.platform == "linux" and (limit is not None or unreadable):
         raising = fixes.more_mappings(host, needed)
-        yield _check("mappings", Code.MAP_COUNT, needed, limit, "vm.max_map_count is {}", raising)
+        check = compare("mappings", Code.MAP_COUNT, needed, limit, "vm.max_map_count is {}", raising)
+        yield _if_assumed(check, host.why_unknown(ASSUMED_MAP_COUNT))
 
 
 def _pinned(needs: Needs, host: Host) -> Iterator[Check]:
     if needs.pinned and host.ram.usable is not None:
         room_is, raising = "{} of RAM can be pinned", fixes.more_ram(host, needs.ram)
-        check = _check("pinned RAM", Code.PINNED_ALLOC, needs.pinned, host.ram.usable, room_is, raising, settable=False)
+        check = compare(
+            "pinned RAM", Code.PINNED_ALLOC, needs.pinned, host.ram.usable, room_is, raising, settable=False
+        )
         if host.environment == "wsl2" and needs.pinned > WSL2_PINNED and check.finding.verdict == Verdict.FITS:
             check = replace(check, finding=replace(check.finding, fixes=()))
             check = check.judged(Verdict.TIGHT, "; WSL2 has a lower ceiling, which cannot be read")
@@ -290,20 +271,22 @@ def _pinned(needs: Needs, host: Host) -> Iterator[Check]:
 
 def _gpu(needs: Needs, host: Host, ranks: int) -> Iterator[Check]:
     gpus = (host.gpus or ())[:ranks]
-    if not needs.gpu or (gpus and gpus[0].unified):
+    if not needs.gpu or (_is_unified(host) and gpus[0].free is None):
         return
     needed = needs.gpu * math.ceil(ranks / len(gpus)) if gpus else needs.gpu
     # Where CUDA's order is not known, any of the cards may be among those used.
     frees = [gpu.free for gpu in (gpus if host.gpus_ordered else host.gpus or ())]
     room = None if None in frees else least(*frees)
-    check = _check(
+    check = compare(
         "GPU memory", Code.GPU_OOM, needed, room, "{} is free", fixes.more_gpu_memory(needed), settable=False
     )
     if room is None:
         if host.target and needed < SMALLEST_GPU:
             return
         why = host.why_unknown("gpus.0.free")
-        because = "no GPU's memory can be read here" + f": {why}" * (host.has_gpu and bool(why))
+        because = "no GPU's memory can be read here"
+        if host.has_gpu and why:
+            because += f": {why}"
         check = check.doubted(because, "say how much the GPU has, with `mmaptool plan --gpu-memory SIZE`")
     elif check.is_troubled and needed <= sorted(free or 0 for free in frees)[-len(gpus)] != room:
         because = "only some of the cards have that; CUDA takes the fastest first"

@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from mmaptool.findings import Code, Fix
 from mmaptool.machine.limits.codes import CODES
-from mmaptool.machine.system.facts import Allocation, Host, Rlimit, Setting
+from mmaptool.machine.system.cgroup import Cgroup, least
+from mmaptool.machine.system.facts import Allocation, Host, Rlimit, Setting, Target
 from mmaptool.units import GiB, KiB, MiB, format_size
 
 HEADROOM = 1.2  # enough that the new limit is not itself tight
@@ -44,8 +45,12 @@ def _target(needed: int | None, limit: int | None, room: int | None, *, otherwis
         target = max(target, otherwise)
     if limit is not None and target <= limit:
         target = 2 * limit
-    step = step or (GiB if target > GiB else 64 * MiB)
-    return -(-target // step) * step
+    return _round_up(target, step)
+
+
+def _round_up(size: int, step: int = 0) -> int:
+    step = step or (GiB if size > GiB else 64 * MiB)
+    return -(-size // step) * step
 
 
 def spell(size: int) -> str:
@@ -53,19 +58,33 @@ def spell(size: int) -> str:
     return f"{size // GiB}g" if size % GiB == 0 else f"{-(-size // MiB)}m"
 
 
-def _edits(host: Host, settings: tuple[Setting, ...], size: int, spelled: str) -> str:
+def _edits(host: Host, settings: tuple[Setting, ...], size: int) -> str:
     """The lines to change in the job's file: all that fall short, since each replica has its own."""
     short = [setting for setting in settings if (setting.size or 0) < size] or settings
-    spelled = f"{spelled.upper()}i" if host.environment == "kubernetes" else spelled
-    return "; and ".join(dict.fromkeys(spelled.join(setting.edit.rsplit("SIZE", 1)) for setting in short))
+    edits = []
+    for setting in short:
+        spelled = spell(-(-size // setting.shares))
+        spelled = {"kubernetes": f"{spelled.upper()}i", "slurm": spelled.upper()}.get(host.environment, spelled)
+        edits.append(spelled.join(setting.edit.rsplit("SIZE", 1)))
+    return _all_of(*edits)
 
 
-def more_shm(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
+def _all_of(*steps: str) -> str:
+    return "; and ".join(dict.fromkeys(step for step in steps if step))
+
+
+def more_shm(host: Host | None, needed: int | None, ram: int | None = None) -> tuple[Fix, ...]:
+    """`ram` is the job's whole need of RAM, /dev/shm included, where that is known."""
     total, free = (host.shm.total, host.shm.free) if host else (None, None)
     target = _target(needed, total, free, otherwise=2 * GiB if needed else 8 * GiB)
+    more_memory = ""
+    if host:
+        target, more_memory = _within_memory(host, target, needed, ram)
     size = spell(target)
     if host and host.target and host.target.shm:
-        return (Fix(_edits(host, host.target.shm, target, size), ("--shm-size", size)),)
+        edits = _all_of(_edits(host, host.target.shm, target), more_memory)
+        if edits:
+            return (Fix(edits, ("--shm-size", size)),)
     # Where the present size is unknown, any figure might shrink it.
     remount = f"sudo mount -o remount,size={'90%' if total is None else size} /dev/shm"
     texts = {
@@ -77,7 +96,29 @@ def more_shm(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
     places = [host.environment] if host and host.platform == "linux" else ["docker", "kubernetes", "plain"]
     if host and host.target and host.environment == "docker":
         places = ["plain"]  # the service uses the machine's own
-    return tuple(Fix(texts.get(place, remount), ("--shm-size", size)) for place in places)
+    return tuple(Fix(_all_of(texts.get(place, remount), more_memory), ("--shm-size", size)) for place in places)
+
+
+def _within_memory(host: Host, size: int, needed: int | None, ram: int | None) -> tuple[int, str]:
+    """Return a size for /dev/shm that the memory limit can hold, and how to raise that limit if it must grow too."""
+    limit = least(*(each.limit or None for each in (host.limits.cgroup, host.limits.slurm) if each))
+    present = host.shm.total
+    if limit is None or present is None:
+        return size, ""
+    if ram is not None:
+        # RAM has a finding of its own. But the kubelet holds a volume to the limit, so a larger one cannot help.
+        if size <= limit or host.environment != "kubernetes":
+            return size, ""
+        if (needed or 0) * HEADROOM <= limit:
+            return limit // MiB * MiB, ""
+        return size, more_ram(host, ram)[0].text
+    # The rest of the job is not known, so it is left half of the limit, or else all that it had.
+    half = limit // 2 // MiB * MiB
+    if size <= half:
+        return size, ""
+    if not needed and 2 * present <= half:
+        return half, ""
+    return size, _raising_ram(host, _round_up(limit + size - min(present, half)), limit + size - present)
 
 
 def ram_is_a_setting(host: Host, needed: int) -> bool:
@@ -89,21 +130,34 @@ def ram_is_a_setting(host: Host, needed: int) -> bool:
 def more_ram(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
     cgroup, slurm = (host.limits.cgroup, host.limits.slurm) if host else (None, None)
     limit, room = (host.ram.total, host.ram.usable) if host else (None, None)
-    throttled = bool(cgroup and cgroup.high and (not cgroup.limit or cgroup.high < cgroup.limit))
+    throttled = _is_throttled(cgroup)
     if cgroup and (cgroup.limit is not None or throttled):
         limit, room = (cgroup.high, cgroup.high_room) if throttled else (cgroup.limit, cgroup.room)
-    if slurm and 0 < slurm.limit <= (limit or slurm.limit) and not (cgroup and cgroup.limit == slurm.limit):
+    if host and host.target and limit and host.ram.total and limit > host.ram.total:
+        limit, room = host.ram.total, host.ram.usable  # the file asks for more than its node has
+    elif slurm and 0 < slurm.limit <= (limit or slurm.limit) and not (cgroup and cgroup.limit == slurm.limit):
         limit = room = slurm.limit
     target = _target(needed, limit, room, otherwise=0)
     if not target:
         return (Fix(_find_the_need(host)),)
+    return (Fix(_raising_ram(host, target, needed or 0), ("--memory", spell(target))),)
+
+
+def _is_throttled(cgroup: Cgroup | None) -> bool:
+    return bool(cgroup and cgroup.high and (not cgroup.limit or cgroup.high < cgroup.limit))
+
+
+def _raising_ram(host: Host | None, target: int, needed: int) -> str:
+    """Say how to give the job `target` bytes of RAM."""
+    if host and host.target:
+        return _raising_ram_in_file(host, host.target, target)
+    cgroup, slurm = (host.limits.cgroup, host.limits.slurm) if host else (None, None)
     size = spell(target)
     slurm = slurm or Allocation(target)
-    is_count_unknown = not (slurm.limit or (host and host.target))  # among how many it is shared
-    if slurm.option != "--mem" and is_count_unknown:
-        return (Fix(f"raise #SBATCH {slurm.option} until the job has {format_size(target)} on each node"),)
+    if slurm.option != "--mem" and not slurm.limit:  # it is not known among how many it is shared
+        return f"raise #SBATCH {slurm.option} until the job has {format_size(target)} on each node"
     share = spell(-(-target // max(slurm.count, 1)))
-    setting = "MemoryHigh" if throttled else "MemoryMax"
+    setting = "MemoryHigh" if _is_throttled(cgroup) else "MemoryMax"
     named = f" of the cgroup {cgroup.path}" if cgroup and cgroup.path != "/" else ""
     texts = {
         "docker": f"docker run --memory={size}",
@@ -115,21 +169,33 @@ def more_ram(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
         "plain": f"raise the memory limit{named}; with systemd, {setting}={size.upper()}",
     }
     if host is None:
-        text = f"raise the job's memory limit: {texts['docker']}, or {texts['slurm']}"
-    elif host.target:
-        text = _edits(host, host.target.memory, target, share.upper() if host.environment == "slurm" else size)
-    elif ram_is_a_setting(host, needed or 0):
-        text = texts["plain" if cgroup and host.environment == "wsl2" else host.environment]
-    else:
-        text = f"use a machine with {format_size(target)} of RAM"
-    return (Fix(text, ("--memory", size)),)
+        return f"raise the job's memory limit: {texts['docker']}, or {texts['slurm']}"
+    if ram_is_a_setting(host, needed):
+        return texts["plain" if cgroup and host.environment == "wsl2" else host.environment]
+    return f"use a machine with {format_size(target)} of RAM"
+
+
+def _raising_ram_in_file(host: Host, job: Target, target: int) -> str:
+    """No line of a job's file gives it more than the machine has."""
+    larger = f"use a machine with {format_size(target)} of RAM"
+    limit = host.limits.cgroup.limit if host.limits.cgroup else None
+    if limit is None and job.slurm and not job.slurm.limit:
+        return f"{job.slurm.option}=0 is all of a node's RAM, so {larger}"
+    if limit is None and host.ram.total:
+        return larger
+    # Where the machine is not known, its RAM is only a copy of the limit.
+    is_too_small = host.ram.total not in (None, limit) and target > (host.ram.total or 0)
+    if is_too_small and limit is not None and target <= limit:
+        return larger
+    return _all_of(_edits(host, job.memory, target), larger if is_too_small else "")
 
 
 def _find_the_need(host: Host | None) -> str:
     """For when neither the need nor the limit is known, so that there is no number to give."""
     setting = _MEMORY_SETTINGS.get(host.environment if host else "", "the job's memory limit")
     peak = "the peak that `mmaptool check -- COMMAND` finds"
-    if host and (slurm := host.limits.slurm):
+    if host and host.limits.slurm:
+        slurm = host.limits.slurm
         if host.target and not slurm.limit:
             return f"{slurm.option}=0 is all of a node's RAM, so use a node with more than {peak}"
         setting = f"#SBATCH {slurm.option}"
@@ -179,6 +245,8 @@ def more_address_space(host: Host | None, needed: int | None) -> tuple[Fix, ...]
 def more_open_files(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
     limit = host.limits.open_files if host else Rlimit()
     target = _target(needed, limit.soft, None, otherwise=65536, step=1024)
+    if host and host.target and host.target.open_files_edit:
+        return (Fix(str(target).join(host.target.open_files_edit.rsplit("SIZE", 1))),)
     if limit.hard and limit.soft and max(limit.soft + 1, needed or 0) <= limit.hard:
         target = min(target, limit.hard)
     return more_rlimit(host, "n", limit, needed, target)
@@ -187,7 +255,8 @@ def more_open_files(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
 def more_mappings(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
     target = _target(needed, host.limits.map_count if host else None, None, otherwise=2**20, step=2**16)
     outside = host is not None and host.environment in ("docker", "kubernetes")
-    return (Fix(f"sudo sysctl vm.max_map_count={target}" + ", outside the container" * outside),)
+    command = f"sudo sysctl vm.max_map_count={target}"
+    return (Fix(f"{command}, outside the container" if outside else command),)
 
 
 def more_gpu_memory(needed: int) -> tuple[Fix, ...]:

@@ -66,7 +66,8 @@ def machine(
         host = _with_shm(host, shm_size)
     if gpu_memory is not None:
         size = parse_size(gpu_memory)
-        host = replace(host, gpus=(Gpu(total=size, free=size),) * min(ranks, _MOST_GPUS), gpus_ordered=True)
+        gpu = Gpu(total=size, free=size, unified=bool(host.gpus and host.gpus[0].unified))
+        host = replace(host, gpus=(gpu,) * min(ranks, _MOST_GPUS), gpus_ordered=True)
     if cpus is not None:
         if not isinstance(cpus, Integral) or not 1 <= cpus <= _MOST_CPUS:
             raise UsageError(f"--cpus is {cpus!r}", f"give one node's cores, a whole number from 1 to {_MOST_CPUS:,}")

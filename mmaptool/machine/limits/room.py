@@ -143,7 +143,8 @@ class JobGauge:
             name = "RAM under the cgroup's limit"
         if self.host.swap.total and sys.platform == "linux":
             swap = least(linux.meminfo()["SwapFree"], limits.swap_room if limits else None) or 0
-            room, name = room + swap, name + " and swap" * bool(swap)
+            if swap:
+                room, name = room + swap, f"{name} and swap"
         yield Level(Code.HOST_OOM_KILL, name, usage.unreclaimable, usage.unreclaimable + room)
         if slurm := self.host.limits.slurm:
             yield Level(Code.HOST_OOM_KILL, f"RAM under Slurm's {slurm.option}", usage.unreclaimable, slurm.limit)

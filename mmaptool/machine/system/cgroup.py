@@ -139,6 +139,9 @@ def _held(group: Group, usage_file: str, prefix: str) -> int:
     """Usage less what the kernel reclaims before it kills. `file` would not do, as it includes shared memory."""
     stat = group.table("memory.stat")
     reclaimable = sum(stat.get(prefix + name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+    if group.version == 1:
+        # v1 gives only a total of kernel memory. Where that is large, it is mostly the cache of file names and inodes.
+        reclaimable += group.number("memory.kmem.usage_in_bytes") or 0
     return max((group.number(usage_file) or 0) - reclaimable, 0)
 
 

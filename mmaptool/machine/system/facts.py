@@ -20,6 +20,8 @@ from mmaptool.machine.system.filesystems import Medium
 from mmaptool.machine.system.saved import CAP, NOT_RECORDED, UNSAVED, from_json, read_object, reason_for, to_json
 
 VERSION = 1
+# Keys of `Host.unavailable` for a job's limit that is only the usual default. No saved host has them.
+ASSUMED_SHM, ASSUMED_OPEN_FILES, ASSUMED_MAP_COUNT = "assumed.shm", "assumed.open_files", "assumed.map_count"
 
 Platform = Literal["linux", "windows", "macos"]
 Environment = Literal["plain", "docker", "kubernetes", "slurm", "wsl2", "pbs", "lsf"]  # only a log shows the last two
@@ -133,12 +135,16 @@ class Gpu:
 class Setting:
     """A size that a job's file sets, or leaves to a default. `edit` says how to make it SIZE.
 
-    `size` is None where the file does not tell, or where `problem` says why it cannot be read.
+    `size` is None where the file does not tell, or where `problem` says why it cannot be read. With a `doubt` it is
+    only the least that the job gets. Where the file gives a size for each core or GPU, SIZE is one of `shares`.
+    `edit` is empty for a /dev/shm that follows the memory limit.
     """
 
     size: int | None
     edit: str
     problem: str | None = None
+    doubt: str | None = None
+    shares: int = 1
 
 
 @dataclass(frozen=True)
@@ -167,6 +173,8 @@ class Target:
     notes: tuple[str, ...] = ()
     launches: tuple[Launch, ...] = ()
     cpus: int | None = None  # whole cores on one node, for all of its ranks
+    gpu_memory: int | None = None  # of each GPU, where the job is given only a part
+    open_files_edit: str = ""  # says how to make that limit SIZE
 
     def launch_past(self, ranks: int) -> Launch | None:
         """The greatest that surely starts more processes than these."""

@@ -112,7 +112,7 @@ def _device(nvml: Any, handle: Any, *, mig: bool) -> Device:
 def visible(cards: list[Device], variables: Mapping[str, str]) -> list[Device]:
     """Apply CUDA_VISIBLE_DEVICES as CUDA does: an invalid entry ends the list, and a repeat empties it."""
     if "CUDA_VISIBLE_DEVICES" not in variables:
-        return [device for card in cards for device in card.slices or (card,)]
+        return _slices_alone([device for card in cards for device in card.slices or (card,)])
     entries = [entry.strip() for entry in variables["CUDA_VISIBLE_DEVICES"].split(",")]
     chosen: list[Device] = []
     for entry in entries:
@@ -124,7 +124,12 @@ def visible(cards: list[Device], variables: Mapping[str, str]) -> list[Device]:
     if not is_ordered((card.gpu for card in cards), variables) and len(chosen) < len(cards):
         problem = "the cards differ, and CUDA may number them otherwise: set CUDA_DEVICE_ORDER=PCI_BUS_ID"
         return [Device(device.uuid, Gpu(), problem=problem) for device in chosen]
-    return [device.slices[0] if device.slices else device for device in chosen]
+    return _slices_alone([device.slices[0] if device.slices else device for device in chosen])
+
+
+def _slices_alone(devices: list[Device]) -> list[Device]:
+    """CUDA shows no whole card to a process that can see a MIG slice."""
+    return [device for device in devices if device.gpu.mig] or devices
 
 
 def _named(entry: str, cards: list[Device]) -> Device | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from mmaptool.machine.system import cgroup, procfs
+from mmaptool.machine.system import cgroup, gvisor, procfs
 from mmaptool.machine.system.facts import (
     Allocation,
     Commit,
@@ -25,7 +25,6 @@ from mmaptool.units import KiB, MiB
 
 PROC = Path("/proc")
 SHM = "/dev/shm"
-_GVISOR_BUILD = "Sun Jan 10 15:06:54 PST 2016"  # what every release of it puts in /proc/version
 _MODES: dict[int, Literal[0, 1, 2]] = {0: 0, 1: 1, 2: 2}
 
 
@@ -37,7 +36,7 @@ def read_host(survey: HostSurvey, pid: int | None = None) -> Host:
     if reason := survey.unavailable.get("ram.available") or survey.unavailable.get("limits.cgroup"):
         survey.unavailable["ram.usable"] = reason
     shm = survey.read("shm", lambda: shm_space(shm_folder(pid))) or Space()
-    is_gvisor = _GVISOR_BUILD in _text(PROC / "version")
+    is_gvisor = gvisor.is_present(PROC)
     if is_gvisor:
         survey.unavailable["ram.usable"] = "gVisor makes up /proc/meminfo, and hides the limits outside it"
         if not total or (shm.total or 0) >= total:

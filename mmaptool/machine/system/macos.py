@@ -1,4 +1,4 @@
-"""macOS's facts. It has no /dev/shm and no commit limit, and does not enforce limits on address space or data."""
+"""macOS's facts. It has no /dev/shm and no commit limit."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ def read_host(survey: HostSurvey, pid: int | None = None) -> Host:
         swap=survey.read("swap", _swap) or Space(),
         commit=Commit(enforced=False),
         limits=Limits(
+            address_space=rlimit("AS"),
+            data=rlimit("DATA"),
             file_size=rlimit("FSIZE"),
             open_files=rlimit("NOFILE"),
             locked_memory=rlimit("MEMLOCK"),

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import psutil
 
-from mmaptool.machine.system import procfs
+from mmaptool.machine.system import gvisor, linux, procfs
 from mmaptool.machine.system.procfs import FileId, Mapping
 from mmaptool.units import KiB
 
@@ -131,16 +131,29 @@ def measure(pids: Iterable[int], since: TreeUsage | None = None) -> TreeUsage:
     this instead adds the change in the kernel's counters to it. That counts no page twice, but misses pages copied
     on write, and what a new process took before it was first seen.
     """
+    is_gvisor = DETAILED and gvisor.is_present(linux.PROC)
+    if is_gvisor:
+        since = None  # it has no such counters
     segments, processes = SharedMemoryTally(), []
     earlier = {process.pid: process for process in since.processes} if since else None
     for pid in pids:
         with suppress(OSError, KeyError, psutil.Error):
             processes.append(_measure_on_linux(pid, segments, earlier) if DETAILED else _measure_elsewhere(pid))
-    if DETAILED and not since:
+    if is_gvisor:
+        processes = _scaled_down(processes, gvisor.private_memory(linux.PROC))
+    elif DETAILED and not since:
         processes = list(map(_less_what_it_let_go, processes))
     nameless = segments.size_nameless(since.nameless if since else None)
     usage = TreeUsage(tuple(processes), *segments.totals(nameless), nameless)
     return _with_floors(usage) if since and processes else usage
+
+
+def _scaled_down(processes: list[ProcessUsage], most: int) -> list[ProcessUsage]:
+    """Hold their private memory to a total. gVisor gives RSS as PSS, so each forked worker has its parent's pages."""
+    counted = sum(process.private for process in processes)
+    if counted <= most:
+        return processes
+    return [replace(process, private=process.private * most // counted) for process in processes]
 
 
 def _less_what_it_let_go(process: ProcessUsage) -> ProcessUsage:

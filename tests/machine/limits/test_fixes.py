@@ -4,6 +4,9 @@ import pytest
 
 from mmaptool import plan
 from mmaptool.findings import Code
+from mmaptool.machine.limits.checks import check_limits
+from mmaptool.machine.limits.machine import machine
+from mmaptool.machine.limits.needs import Needs
 from mmaptool.units import GiB, MiB
 from tests.fit.hosts import as_keywords, container, finding, linux, macos, windows
 from tests.support import invoke_json, linux_only, run
@@ -89,3 +92,19 @@ def test_the_most_that_fit_is_one_number_whichever_limit_it_cures(memory):
     changes = {fix.options for found in report.findings for fix in found.fixes if set(fix.options) & set(most)}
     assert changes == {(option, str(count)) for option, count in most.items() if count is not None}
     assert all(plan(**job | as_keywords(options)).verdict == "fits" for options in changes)
+
+
+@pytest.mark.parametrize("what_if", [{}, {"gpu_memory": "900g"}])
+def test_a_gpu_that_shares_ram_is_one_pool_with_it(what_if):
+    spark = machine(linux(120 * GiB, swap=999 * GiB, gpus=[{"unified": True}]), **what_if)
+    for gpu, ranks, verdict in [(50, 1, "fits"), (50, 3, "fails"), (500, 1, "fails")]:
+        checks = check_limits(Needs(ram=10 * GiB, gpu=gpu * GiB), spark, ranks)
+        [ram] = [check.finding for check in checks if check.name == "RAM"]
+        assert (ram.needed, ram.verdict) == ((10 + ranks * gpu) * GiB, verdict)
+
+
+@pytest.mark.parametrize("limit", ["address_space", "data"])
+def test_macos_holds_mapped_files_to_its_rlimits(limit):
+    host = macos() | {"limits": {limit: {"soft": 500 * GiB}}}
+    assert finding(plan(shape=600 * GiB, dtype="uint8", host=host), "address-space").verdict == "fails"
+    assert finding(plan(shape=GiB, dtype="uint8", host=host), "address-space").verdict == "tight"

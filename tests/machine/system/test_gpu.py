@@ -105,3 +105,10 @@ def test_a_broken_driver_or_missing_extra_is_unknown_and_no_error(host_with, mon
 def test_watch_samples_the_fullest_gpu(host_with):
     level = JobGauge(host_with([card("GPU-a"), card("GPU-b", free=GiB)])).levels(TreeUsage())[Code.GPU_OOM]
     assert (level.name, level.used, level.limit) == ("GPU 1", 39 * GiB, 40 * GiB)
+
+
+@pytest.mark.parametrize("variables", [{}, {"CUDA_VISIBLE_DEVICES": "0,1"}])
+def test_a_slice_hides_the_whole_cards(host_with, variables):
+    cards = [card("GPU-a"), card("GPU-b", slices=[card("MIG-x", free=5 * GiB)])]
+    assert [device.free for device in host_with(cards, **variables).gpus] == [5 * GiB]
+    assert [device.free for device in host_with(cards, CUDA_VISIBLE_DEVICES="0").gpus] == [30 * GiB]

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import mmaptool
-from mmaptool.machine.system import cgroup, linux
+from mmaptool.machine.system import cgroup, linux, processes
 from mmaptool.machine.system.cgroup import Cgroup
 from mmaptool.machine.system.cores import usable_cores
 from mmaptool.machine.system.facts import HostSurvey, complete
@@ -171,3 +171,17 @@ def test_an_amd_gpu_is_not_taken_for_none():
     inside = [*private_tmpfs("1m", "/dev"), "sh", "-c", 'touch /dev/kfd && exec "$@"', "-"]
     answer = cli_json("plan", "--shape", "9", "--dtype", "uint8", "--pin-memory", prefix=inside)
     assert answer["verdict"] == "unknown" and "AMD" in answer["findings"][0]["message"]
+
+
+def test_version_1_counts_the_kernels_caches_as_room(tmp_path):
+    files = {"limit_in_bytes": 4 * GiB, "usage_in_bytes": 4 * GiB, "kmem.usage_in_bytes": 3 * GiB}
+    groups = groups_in(tmp_path, "4:memory:/", {f"memory.{name}": size for name, size in files.items()})
+    assert cgroup.memory_limits(groups).room == 3 * GiB
+
+
+def test_a_job_under_gvisor_holds_no_more_than_its_sandbox(tmp_path, monkeypatch):
+    version = "Linux version 4.4.0 #1 SMP Sun Jan 10 15:06:54 PST 2016"
+    write_tree(tmp_path, {"version": version, "meminfo": "AnonPages: 3072 kB\nShmem: 1024 kB"})
+    monkeypatch.setattr(linux, "PROC", tmp_path)
+    first = processes.measure([os.getpid()])
+    assert first.private == processes.measure([os.getpid()], first).private == 2 * MiB

@@ -128,3 +128,10 @@ def test_this_platform_agrees_with_psutil():
     assert host.platform == {"win32": "windows", "darwin": "macos"}.get(sys.platform, "linux")
     assert host.ram.total == psutil.virtual_memory().total
     assert host.disk.total == psutil.disk_usage(".").total
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs rlimits")
+def test_macos_reads_its_limits_on_address_space(monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (500 * GiB, -1))
+    limits = macos.read_host(HostSurvey()).limits
+    assert limits.address_space.soft == limits.data.soft == 500 * GiB

@@ -1,0 +1,85 @@
+"""One need, set against one limit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmaptool.findings import Code, Finding, Fix, Verdict
+from mmaptool.units import format_size
+
+MARGIN = 0.10  # with less than this share of a limit to spare, a fit is tight
+COUNTED = (Code.OPEN_FILES, Code.MAP_COUNT)  # in descriptors or mappings, not bytes
+
+
+@dataclass(frozen=True)
+class Check:
+    """One limit. The finding's fixes raise it, and `settable` says that doing so takes no new hardware.
+
+    `need` is the first half of the finding's message, which says nothing of the room.
+    """
+
+    name: str
+    finding: Finding
+    settable: bool = True
+    need: str = ""
+
+    @property
+    def counted(self) -> bool:
+        return self.finding.code in COUNTED
+
+    @property
+    def is_troubled(self) -> bool:
+        return self.finding.verdict != Verdict.FITS
+
+    @property
+    def fullness(self) -> float:
+        needed, available = self.finding.needed, self.finding.available
+        return 0 if needed is None or available is None else needed / max(available, 1)
+
+    def amount(self, amount: int | None) -> str:
+        return "?" if amount is None else format_amount(self.finding.code, amount)
+
+    def judged(self, verdict: Verdict, because: str) -> Check:
+        return replace(self, finding=replace(self.finding, verdict=verdict, message=self.finding.message + because))
+
+    def doubted(self, because: str, *asking: str) -> Check:
+        """Unknown, for a reason that replaces the room in the message. `asking` are the ways to find out."""
+        message = f"{self.need or self.finding.message}, and {because}"
+        ways = (*map(Fix, asking), *self.finding.fixes)
+        finding = replace(self.finding, verdict=Verdict.UNKNOWN, message=message, fixes=ways)
+        return Check(self.name, finding, need=self.need)
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = self.finding.to_dict()
+        return {"name": self.name, **{key: figures[key] for key in ("code", "verdict", "needed", "available")}}
+
+
+def format_amount(code: Code, amount: float) -> str:
+    if code not in COUNTED:
+        return format_size(amount)
+    return f"{amount:,.0f}" if amount >= 10 or amount == int(amount) else f"{amount:.1f}"
+
+
+def compare(
+    name: str,
+    code: Code,
+    needed: int,
+    room: int | None,
+    room_is: str,
+    raising: tuple[Fix, ...],
+    *,
+    brief: int = 0,
+    settable: bool = True,
+) -> Check:
+    """`room_is` words the room, whose amount goes in place of its {}."""
+    if room is None:
+        verdict = Verdict.UNKNOWN
+    elif needed > room:
+        verdict = Verdict.FAILS
+    else:
+        verdict = Verdict.TIGHT if needed - brief > room * (1 - MARGIN) else Verdict.FITS
+    noun = name if code in COUNTED else f"of {name}"
+    need = f"needs {format_amount(code, needed)} {noun}"
+    clause = "the limit could not be read" if room is None else room_is.replace("{}", format_amount(code, room), 1)
+    return Check(name, Finding(code, verdict, f"{need}, and {clause}", needed, room, raising), settable, need)
