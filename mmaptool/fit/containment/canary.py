@@ -22,6 +22,7 @@ class Canary:
             with open(os.path.join(self._path, "file"), "w") as file:
                 file.write("whole")
             self._folder = os.open(self._path, os.O_RDONLY)
+            self._file = os.open(os.path.join(self._path, "file"), os.O_RDONLY)
             self._before = self._state()
         if not terms.network:
             self._servers = [_server(socket.SOCK_STREAM), _server(socket.SOCK_DGRAM)]
@@ -56,9 +57,9 @@ class Canary:
         if self._state() != self._before:
             raise OSError("a write got through")
 
-    def _state(self) -> list[tuple[str, int, int, int]]:
-        statuses = {name: os.stat(name, dir_fd=self._folder) for name in os.listdir(self._folder)}
-        return [(name, status.st_size, status.st_mode, status.st_mtime_ns) for name, status in statuses.items()]
+    def _state(self) -> object:
+        status = os.fstat(self._file)
+        return os.listdir(self._folder), status.st_size, status.st_mode, status.st_mtime_ns
 
 
 def _append(path: str) -> None:

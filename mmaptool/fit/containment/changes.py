@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from mmaptool.fit.containment.terms import is_within
-from mmaptool.fit.inside.shadow import origin_of, place_in
+from mmaptool.fit.inside.shadow import is_within, origin_of, place_in
 
 _CREATED, _CHANGED, _REMOVED = range(3)
 

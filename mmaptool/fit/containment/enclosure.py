@@ -7,18 +7,22 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from mmaptool.errors import UsageError
-from mmaptool.fit.containment import caches
+from mmaptool.fit.containment import caches, landlock, shadowing
 from mmaptool.fit.containment.changes import Layer
 from mmaptool.fit.containment.launcher import READY
 from mmaptool.fit.containment.permissions import Permissions
 from mmaptool.fit.containment.removal import remove
-from mmaptool.fit.containment.terms import DENY, NONE, REDIRECT, SHM, Terms, is_within
+from mmaptool.fit.containment.terms import DENY, NONE, REDIRECT, SHM, Terms
 from mmaptool.fit.inside import journal
+from mmaptool.fit.inside.shadow import is_within
 from mmaptool.fit.inside.shm_files import SHAPE_VARIABLE
 
 _LAUNCH = "import sys; sys.path.append(sys.argv.pop()); from mmaptool.fit.containment.launcher import main; main()"
@@ -44,6 +48,8 @@ class Enclosure:
             write=write,
             network=permissions.network,
             canary=canaries[0] if canaries else "",
+            addresses=_own_addresses(),
+            divert=permissions.divert,
         )
 
     def start(self, popen: Callable[..., subprocess.Popen[bytes]], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -71,11 +77,22 @@ class Enclosure:
     def _start_in(
         self, shape: str, popen: Callable[..., subprocess.Popen[bytes]], env: Mapping[str, str]
     ) -> subprocess.Popen[bytes]:
+        if shape == DENY and not landlock.version():
+            raise _DoesNotHold("Landlock is not available")
         self.terms = terms = replace(self.terms, shape=shape)
         env = {**env, SHAPE_VARIABLE: shape}
+        if shape != REDIRECT:
+            terms, env = _shadowed(terms, env)
+        if shape == DENY and not terms.network:
+            env = {"PET_LOCAL_ADDR": "127.0.0.1", **env}  # or torchrun's ranks would need DNS to find this machine
         self._began = _file_time(terms.scratch)
         if shape == NONE:
-            raise NotImplementedError
+            return popen(terms.command, env=env, cwd=terms.folder)
+        return self._launch(terms, popen, env)
+
+    def _launch(
+        self, terms: Terms, popen: Callable[..., subprocess.Popen[bytes]], env: Mapping[str, str]
+    ) -> subprocess.Popen[bytes]:
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
@@ -103,13 +120,27 @@ class Enclosure:
         noise = [path for path in caches.folders() if not is_within(terms.folder, [path])]
         noise += [terms.canary, terms.private_shm, *terms.writable]
         layer = Layer(terms.layer, terms.shape != REDIRECT, self._began, noise)
-        refused = [path for path in journal.read(terms.refusals) if not is_within(path, [terms.canary or "\0"])]
+        refused = journal.read(terms.refusals)
         return {
             "containment": terms.shape,
             "files": asdict(layer.changes(terms.folder)),
             "refused": list(dict.fromkeys(filter(None, reversed(refused))))[:_MOST_REFUSALS],
             "reached_out": "" in refused or any(map(_packets_without_a_route, self._counters)),
         }
+
+
+def _shadowed(terms: Terms, env: Mapping[str, str]) -> tuple[Terms, dict[str, str]]:
+    try:
+        return shadowing.shadowed(terms, env)
+    except OSError as error:
+        hint = "set TMPDIR to a folder that has room, and can hold links; Windows allows them in Developer Mode"
+        raise UsageError(f"cannot make a shadow of the working folder: {error}", hint) from error
+
+
+def _own_addresses() -> list[str]:
+    with suppress(OSError):
+        return [entry.address.partition("%")[0] for each in psutil.net_if_addrs().values() for entry in each]
+    return []
 
 
 def canary_places(scratch: Path) -> list[str]:

@@ -27,12 +27,17 @@ def main() -> NoReturn:
     try:
         canary = Canary(terms)
         if terms.shape == REDIRECT:
-            from mmaptool.fit.containment import redirect
+            from mmaptool.fit.containment import landlock, redirect
 
             redirect.enter(terms)
+            landlock.confine_signals()
         else:
-            raise OSError("Landlock is not in use")
+            from mmaptool.fit.containment import deny
+
+            deny.enter(terms, canary, channel)
         canary.try_everything()
+        with suppress(FileNotFoundError):
+            os.unlink(terms.refusals)  # those were the canary's
         os.chdir(terms.folder)
     except OSError as error:
         channel.sendall(os.fsencode(error.strerror or str(error)))

@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from mmaptool.fit.containment import libc
-from mmaptool.fit.containment.terms import SHM, Terms, is_within
+from mmaptool.fit.containment.terms import SHM, Terms
+from mmaptool.fit.inside.shadow import is_within
 
 _NEW_MOUNTS, _NEW_IPC, _NEW_USER, _NEW_NETWORK = 0x20000, 0x8000000, 0x10000000, 0x40000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 0x1, 0x20, 0x1000, 0x4000, 0x40000

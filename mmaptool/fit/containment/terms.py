@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 
 REDIRECT, DENY, NONE = "redirect", "deny", "none"
 SHM = "/dev/shm"
+SOCKET_FOLDER = "/tmp"  # where scripts name their sockets; the deny shape lets them, and removes them afterwards
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Terms:
     write: list[str]  # the folders that the user allowed
     network: bool
     canary: str  # a folder outside all that may be written; empty if everything may be
+    addresses: list[str]  # this machine's own
     divert: bool = False
 
     @property
@@ -49,8 +50,3 @@ class Terms:
 
 def layer_in(scratch: str, shape: str) -> str:
     return os.path.join(scratch, "upper" if shape == REDIRECT else "shadow")
-
-
-def is_within(path: str, folders: Iterable[str]) -> bool:
-    """Whether the path is one of the folders, or lies below one."""
-    return any(path == folder or path.startswith(folder.rstrip(os.sep) + os.sep) for folder in folders)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import sys
 from typing import Any
 
-from . import child, cores, memory, shm_files
+from . import child, cores, memory, shadow_hook, shm_files
 
 # Written to a folder that is first on PYTHONPATH.
 SITECUSTOMIZE = """\
@@ -33,6 +34,7 @@ except ImportError as error:
 
 def watch_for_torch() -> None:
     shm_files.record()
+    shadow_hook.install(has_broker=os.environ.get(shm_files.SHAPE_VARIABLE) == "deny")
     cores.show(child.task().get("cpus"))
     sys.meta_path.insert(0, _TorchFinder())
 

@@ -76,13 +76,11 @@ class Guard:
 
     def _start_rank(self, rank: int) -> subprocess.Popen[bytes]:
         env = os.environ | self.order["environment"] | {RANK_VARIABLE: str(rank), "TMPDIR": str(scratch())}
-        give_way = None if sys.platform == "win32" else _give_way
-        popen = functools.partial(subprocess.Popen, stdout=sys.stdout, stderr=sys.stderr, preexec_fn=give_way)
         if self.order["permissions"] is None:
-            return popen(self.order["command"], stdin=subprocess.DEVNULL, env=env)
+            return _popen(self.order["command"], stdin=subprocess.DEVNULL, env=env)
         self.disk_floor = int(shutil.disk_usage(scratch()).free * (1 - SCRATCH_SHARE))
         self.enclosure = Enclosure(self.order["command"], scratch(), Permissions(**self.order["permissions"]))
-        return self.enclosure.start(functools.partial(popen, stdin=idle_terminal()), env)
+        return self.enclosure.start(functools.partial(_popen, stdin=idle_terminal()), env)
 
     def _await_dismissal(self) -> None:
         while os.read(0, 1):
@@ -150,6 +148,11 @@ class Guard:
             (scratch() / REPORT_FILE).write_text(json.dumps({**self.enclosure.report(), "shm_files": self.shm_files}))
 
 
+def _popen(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    give_way = None if sys.platform == "win32" else _give_way
+    return subprocess.Popen(command, stdout=sys.stdout, stderr=sys.stderr, preexec_fn=give_way, **options)
+
+
 def _give_way() -> None:
     """Put a new child in its own group, first in line for the OOM killer and behind the guard for the CPU."""
     if sys.platform != "win32":
@@ -207,7 +210,7 @@ def _remove_segments(folder: Path, pids: set[int]) -> None:
     made = set(journal.read(folder / journal.SHM_MADE)) - set(kept)
     if f"{gauge.SHM}/" in kept:  # a real file was moved there, under a name that is not known
         made = set()
-    for path in (*made, *canary_places(folder), gauge.SHM / folder.name):
+    for path in (*made, *canary_places(folder), str(gauge.SHM / folder.name)):
         if Path(path) != folder:
             remove(path)
 

@@ -1,0 +1,187 @@
+"""Judges each system call that would change a file, in the deny shape.
+
+Before a change in the shadow, the link that stands there is replaced with a copy. A change to a real file is refused,
+or, while diverting, is made to its place in the shadow.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import stat
+from contextlib import suppress
+
+from mmaptool.fit.containment import calls, landlock, proxy
+from mmaptool.fit.containment.calls import Call, Effect
+from mmaptool.fit.containment.seccomp import Request
+from mmaptool.fit.containment.terms import SHM, Terms
+from mmaptool.fit.inside import journal, shadow
+from mmaptool.fit.inside.shadow import is_within
+
+_WORKING_FOLDER, _NO_FOLLOW, _REMOVE_FOLDER = -100, 0x100, 0x200  # AT_FDCWD, AT_SYMLINK_NOFOLLOW and AT_REMOVEDIR
+
+
+class FileBroker:
+    def __init__(self, terms: Terms) -> None:
+        self._terms, self._root = terms, terms.layer
+        self._calls = {call.number: call for call in (*calls.WRITING, *calls.READING)}
+        self._made: set[str] = set()  # the real entries that the run made, and that are removed after it
+        self._outputs = {os.path.realpath(f"/proc/self/fd/{number}") for number in (1, 2)}
+        self._can_move = landlock.version() >= landlock.MOVES_SINCE
+
+    def judge(self, request: Request) -> int | None:
+        """Return the call's result, or None to let the kernel run it. An OSError becomes its error."""
+        call = self._calls[request.number]
+        flags = proxy.flags_of(call, request)
+        if call.effect is Effect.OPENS and flags & os.O_PATH and flags & os.O_DIRECTORY:
+            self._enter(call, request)  # `cp` and `mv` write through such a descriptor
+        if call.effect is Effect.READS or (call.effect is Effect.OPENS and not flags & calls.WRITE_FLAGS):
+            return self._read(call, request)
+        if call.effect is Effect.ENTERS:
+            self._enter(call, request)
+            return None
+        paths = [self.absolute(request, folder, request.text(text)) for folder, text in call.paths]
+        places = [self.resolve(request, path, follow=_follows(call, flags)) for path in paths]
+        is_diverted = self._terms.divert and not all(map(self._may_change, places))
+        if is_diverted:
+            places = [self._diverted(request, place, _follows(call, flags)) for place in places]
+        for place in places:
+            if not self._may_change(place):
+                self._refuse(place, call, flags)
+        self._prepare(places[-1], call, flags)
+        if _creates(call, flags):
+            self._note_if_new_in_shm(places[-1])
+        if not is_within(places[-1], [self._terms.scratch]) and self._copied_out(call, request, places):
+            return 0
+        # Landlock would refuse these to the caller.
+        is_old_move = call.effect is Effect.MOVES and not self._can_move
+        is_own_socket = places[0] in self._made and not is_within(places[0], [SHM])
+        return proxy.perform(call, request, places) if is_diverted or is_old_move or is_own_socket else None
+
+    def absolute(self, request: Request, folder: int | None, name: str) -> str:
+        """Return the path that the caller means by a name, from a descriptor's folder or its working one."""
+        if name.startswith("/"):
+            return name
+        descriptor = _WORKING_FOLDER if folder is None else request.integer(folder)
+        if descriptor == _WORKING_FOLDER and not name:
+            raise OSError(errno.ENOENT, "the path is empty")
+        base = os.readlink(f"/proc/{request.pid}/" + ("cwd" if descriptor == _WORKING_FOLDER else f"fd/{descriptor}"))
+        if not base.startswith("/"):  # a pipe or a socket
+            return f"/proc/{request.pid}/fd/{descriptor}"
+        return os.path.join(base, name) if name else base
+
+    def resolve(self, request: Request, path: str, *, follow: bool = True) -> str:
+        return shadow.open_way(self._root, path, follow=follow, real=self._terms.writable, pid=request.pid)
+
+    def is_own(self, path: str) -> bool:
+        """Whether the path is the run's, or one that the user allowed."""
+        return is_within(path, self._terms.writable) or path in self._made or _shm_entry(path) in self._made
+
+    def note_made(self, path: str) -> None:
+        self._made.add(path)
+        journal.add(os.path.join(self._terms.scratch, journal.SHM_MADE), path)
+
+    def _enter(self, call: Call, request: Request) -> None:
+        """Through a stand-in, the caller would come to hold the real folder."""
+        folder, text = call.paths[0]
+        self.resolve(request, self.absolute(request, folder, request.text(text)) + "/.")
+
+    def _may_change(self, path: str) -> bool:
+        if self.is_own(path) or path in self._outputs or path == SHM:
+            return True
+        if is_within(path, [SHM]):
+            return not os.path.lexists(_shm_entry(path))
+        if is_within(path, ["/proc"]):
+            return not is_within(path, ["/proc/sys"])
+        if is_within(path, ["/dev"]):
+            with suppress(OSError):
+                return stat.S_ISCHR(os.stat(path).st_mode)
+        return path.endswith(" (deleted)") and not os.path.lexists(path)  # an open file without a name, as a memfd is
+
+    def _note_if_new_in_shm(self, path: str) -> None:
+        if os.path.dirname(path) == SHM and not self.is_own(path):
+            self.note_made(path)
+
+    def _refuse(self, path: str, call: Call, flags: int) -> None:
+        """Raise the error that the call would have met anyway, or else deny it."""
+        if call.effect is Effect.MAKES and os.path.lexists(path):
+            raise OSError(errno.EEXIST, "it exists")
+        os.lstat(os.path.dirname(path) if _creates(call, flags) else path)
+        journal.add(self._terms.refusals, path)
+        raise OSError(errno.EACCES, "it is outside the shadow")
+
+    def _prepare(self, place: str, call: Call, flags: int) -> None:
+        """If the call needs the thing itself, put a copy where its stand-in is."""
+        origin = shadow.origin_of(place)
+        if origin is None or self.is_own(origin) or not is_within(place, [self._terms.scratch]):
+            return
+        replaces_folder = call.effect is Effect.MOVES and os.path.isdir(origin)
+        if call.effect is Effect.OPENS and not flags & os.O_EXCL:
+            shadow.make_own(self._root, place, keep_contents=not flags & os.O_TRUNC)
+        elif call.effect is Effect.CHANGES or replaces_folder or _removes_folder(call, flags):
+            shadow.make_own(self._root, place)
+
+    def _copied_out(self, call: Call, request: Request, places: list[str]) -> bool:
+        """What leaves the shadow, as for /dev/shm, must arrive as itself. Tell whether the call is thereby done."""
+        is_moved_out = call.effect is Effect.MOVES and is_within(places[0], [self._root])
+        if is_moved_out and (os.path.isdir(places[0]) or shadow.origin_of(places[0])):
+            raise OSError(errno.EXDEV, "it must be copied")
+        origin = shadow.origin_in(request.text(0)) if call.name.startswith("symlink") else None
+        if origin is None or os.path.lexists(places[0]):
+            return False
+        if os.path.isdir(origin):
+            shutil.copytree(origin, places[0], symlinks=True)
+        else:
+            shutil.copy2(origin, places[0])
+        return True
+
+    def _diverted(self, request: Request, path: str, follow: bool) -> str:
+        if self._may_change(path) or is_within(path, ["/proc", "/sys"]):
+            return path
+        return self.resolve(request, shadow.place_in(self._root, path), follow=follow)
+
+    def _read(self, call: Call, request: Request) -> int | None:
+        """While diverting, a real path shows what the shadow has at its place."""
+        if not self._terms.divert:
+            return None
+        folder, text = call.paths[0]
+        name = request.text(text)
+        if not name:  # it asks about a descriptor
+            return None
+        path = self.absolute(request, folder, name)
+        if self._is_untouched(os.path.normpath(path)):
+            # A link of the user's may still lead to what has changed.
+            target = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            if is_within(path, ["/proc", "/dev"]) or self._is_untouched(os.path.normpath(target)):
+                return None
+            path = target
+        return proxy.perform(call, request, [self._root + path])
+
+    def _is_untouched(self, path: str) -> bool:
+        if self._may_change(path):
+            return True
+        way = ""
+        for name in path.split("/")[1:]:
+            way += "/" + name
+            if shadow.origin_of(self._root + way) == way:
+                return True
+        return False
+
+
+def _shm_entry(path: str) -> str:
+    return "/".join(path.split("/")[:4])
+
+
+def _follows(call: Call, flags: int) -> bool:
+    if call.effect is Effect.OPENS:
+        return not flags & (os.O_NOFOLLOW | os.O_EXCL)
+    return call.follows and not flags & _NO_FOLLOW
+
+
+def _creates(call: Call, flags: int) -> bool:
+    return call.effect in (Effect.MAKES, Effect.MOVES) or (call.effect is Effect.OPENS and bool(flags & os.O_CREAT))
+
+
+def _removes_folder(call: Call, flags: int) -> bool:
+    return call.name == "rmdir" or (call.effect is Effect.REMOVES and bool(flags & _REMOVE_FOLDER))

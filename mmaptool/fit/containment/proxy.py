@@ -1,0 +1,52 @@
+"""Makes a system call for a contained process, on other paths than it gave."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+
+from mmaptool.fit.containment import libc
+from mmaptool.fit.containment.calls import Call, Effect
+from mmaptool.fit.containment.seccomp import Request
+
+
+def flags_of(call: Call, request: Request) -> int:
+    if call.name == "creat":
+        return os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    return 0 if call.flags is None else request.integer(call.flags)
+
+
+def perform(call: Call, request: Request, paths: list[str]) -> int:
+    """Return the call's result, or raise its error. The paths are absolute."""
+    if "xattr" in call.name:
+        raise OSError(errno.ENOTSUP, "the shadow has no extended attributes")
+    if call.effect is Effect.OPENS:
+        return _open(call, request, paths[0])
+    if call.paths[0][1] is None:  # fchmod and fchown, whose descriptor is of the real file
+        return libc.call(call.name.removeprefix("f"), paths[0], *request.arguments[1:3])
+    arguments: list[object] = list(request.arguments)
+    for (_, text), path in zip(call.paths, paths, strict=True):
+        assert text is not None
+        arguments[text] = path
+    if call.name.startswith("symlink"):
+        arguments[0] = request.text(0)
+    if call.takes and request.arguments[call.takes[0]]:
+        arguments[call.takes[0]] = request.read(request.arguments[call.takes[0]], call.takes[1])
+    if not call.gives:
+        return libc.call("syscall", request.number, *arguments)
+    position, size = call.gives
+    arguments[position] = filled = ctypes.create_string_buffer(size)
+    result = libc.call("syscall", request.number, *arguments)
+    request.write(request.arguments[position], filled.raw[: result if call.name.startswith("readlink") else size])
+    return result
+
+
+def _open(call: Call, request: Request, path: str) -> int:
+    flags = flags_of(call, request)
+    mode = request.integer(1 if call.flags is None else call.flags + 1) & 0o7777
+    descriptor = os.open(path, flags & ~os.O_PATH, mode)  # one of O_PATH cannot be handed over
+    try:
+        return request.give(descriptor, flags)
+    finally:
+        os.close(descriptor)

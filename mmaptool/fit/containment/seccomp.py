@@ -1,0 +1,109 @@
+"""A seccomp filter that holds chosen system calls until another process has answered them."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+
+from mmaptool.fit.containment import calls, libc
+
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+_NUMBER_AT, _MACHINE_AT, _ARGUMENTS_AT = 0, 4, 16
+_ALLOW, _ASK, _ABSENT = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
+_MACHINE_IDS, _SECCOMP_NUMBERS = (0xC000003E, 0xC00000B7), (317, 277)
+_X32_CALLS = 0x40000000
+_SET_FILTER, _NEW_LISTENER, _IGNORE_SIGNALS = 1, 0x8, 0x20
+_RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
+_CONTINUE = 1
+_REQUEST = struct.Struct("QIIiIQ6Q")
+_LONGEST_PATH = 4096
+
+_Step = tuple[int, int, int, int]  # the operation, the steps to skip if true and if false, and the operand
+
+
+def install(*, network: bool, reads: bool) -> int:
+    """Filter this thread and all that it starts, and return the descriptor on which the questions come."""
+    steps = list(_program(network, reads))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    number = calls.here(_SECCOMP_NUMBERS)
+    with suppress(OSError):  # since Linux 5.19, a signal need not interrupt a call that is being answered
+        return libc.call("syscall", number, _SET_FILTER, _NEW_LISTENER | _IGNORE_SIGNALS, program)
+    try:
+        return libc.call("syscall", number, _SET_FILTER, _NEW_LISTENER, program)
+    except OSError as error:
+        raise OSError(f"seccomp's listener is not available ({error.strerror})") from error
+
+
+def _program(network: bool, reads: bool) -> Iterator[_Step]:
+    yield from [(_LOAD, 0, 0, _MACHINE_AT), (_IF_EQUAL, 1, 0, calls.here(_MACHINE_IDS) or 0), (_RETURN, 0, 0, _ABSENT)]
+    yield from [(_LOAD, 0, 0, _NUMBER_AT), (_IF_AT_LEAST, 0, 1, _X32_CALLS), (_RETURN, 0, 0, _ABSENT)]
+    for number in calls.ABSENT.values():
+        yield from _always(number, _ABSENT)
+    for call in (*calls.WRITING, *calls.READING) if reads else calls.WRITING:
+        if call.effect is calls.Effect.OPENS and call.flags is not None and not reads:
+            yield from _ask_if(call.number, call.flags, calls.WRITE_FLAGS | os.O_PATH)
+        else:
+            yield from _always(call.number, _ASK)
+    for name in ["bind"] if network else calls.SOCKET_CALLS:
+        if name == "sendto":
+            yield from _ask_if(calls.here(calls.SOCKET_CALLS[name]), 5, 0xFFFFFFFF)  # it has an address
+        else:
+            yield from _always(calls.here(calls.SOCKET_CALLS[name]), _ASK)
+    yield _RETURN, 0, 0, _ALLOW
+
+
+def _always(number: int | None, answer: int) -> list[_Step]:
+    return [] if number is None else [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, answer)]
+
+
+def _ask_if(number: int | None, argument: int, bits: int) -> list[_Step]:
+    if number is None:
+        return []
+    test = [(_LOAD, 0, 0, _ARGUMENTS_AT + 8 * argument), (_IF_ANY_BIT, 0, 1, bits)]
+    return [(_IF_EQUAL, 0, 4, number), *test, (_RETURN, 0, 0, _ASK), (_RETURN, 0, 0, _ALLOW)]
+
+
+class Request:
+    """One system call, whose thread waits for the answer."""
+
+    def __init__(self, listener: int) -> None:
+        received = bytearray(_REQUEST.size)
+        fcntl.ioctl(listener, _RECEIVE, received)
+        fields = _REQUEST.unpack(received)
+        self._listener, self._id = listener, fields[0]
+        self.pid: int = fields[1]
+        self.number: int = fields[3]
+        self.arguments: tuple[int, ...] = fields[6:]
+
+    def integer(self, position: int) -> int:
+        return ctypes.c_int(self.arguments[position]).value
+
+    def read(self, address: int, size: int) -> bytes:
+        with open(f"/proc/{self.pid}/mem", "rb", buffering=0) as memory:
+            return os.pread(memory.fileno(), size, address)
+
+    def write(self, address: int, data: bytes) -> None:
+        with open(f"/proc/{self.pid}/mem", "r+b", buffering=0) as memory:
+            os.pwrite(memory.fileno(), data, address)
+
+    def text(self, position: int | None) -> str:
+        """Return the string that an argument points to, which is empty for a null pointer."""
+        if position is None or not self.arguments[position]:
+            return ""
+        return os.fsdecode(self.read(self.arguments[position], _LONGEST_PATH).partition(b"\0")[0])
+
+    def give(self, descriptor: int, flags: int) -> int:
+        """Hand the caller an open file, and return its number there."""
+        order = bytearray(struct.pack("QIIII", self._id, 0, descriptor, 0, flags & os.O_CLOEXEC))
+        return int(fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, order))
+
+    def answer(self, result: int | None) -> None:
+        """End the call with this result, which is minus the number of an error. With None, the kernel runs it."""
+        fields = (0, 0, _CONTINUE) if result is None else (max(result, 0), min(result, 0), 0)
+        fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, *fields))

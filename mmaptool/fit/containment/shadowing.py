@@ -1,0 +1,122 @@
+"""Builds the shadow in which a command starts, and points its arguments and variables there."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mmaptool.fit.containment import caches
+from mmaptool.fit.containment.terms import DENY, Terms
+from mmaptool.fit.inside import shadow, shadow_hook
+from mmaptool.fit.inside.shadow import is_within
+from mmaptool.units import GiB, KiB, MiB
+
+_WIDEST_FOLDER = 3000  # a link takes about 30 microseconds to make
+
+
+@dataclass
+class _Allowance:
+    """What may still be copied before the command starts."""
+
+    entries: int
+    size: int
+    largest_file: int
+
+
+def shadowed(terms: Terms, env: Mapping[str, str]) -> tuple[Terms, dict[str, str]]:
+    """Build the shadow, and return the terms and the variables that start the command in it."""
+    root, top = terms.layer, shadow.place_in(terms.layer, Path(terms.folder).anchor)
+    os.makedirs(top)
+    shadow.fill(root, top, Path(terms.folder).anchor)
+    if terms.shape == DENY and not _is_narrow(terms.folder):
+        terms = replace(terms, divert=True)  # so it can start in the real folder, and pays only if it writes there
+    else:
+        terms = replace(terms, folder=_open(terms, terms.folder))
+        # The broker copies a file when it is written. Without one, only these copies stop compiled code.
+        small, large = _Allowance(600, 16 * MiB, 256 * KiB), _Allowance(20_000, GiB, 256 * MiB)
+        _copy_ahead(root, terms.folder, small if terms.shape == DENY else large, terms.writable)
+    # A library that resolves the links in its cache's path must still find itself in the shadow.
+    for folder in caches.folders():
+        with suppress(OSError):
+            if _is_narrow(folder):
+                _open(terms, folder)
+    places = {name: _translated(terms, env[name]) for name in ("HOME", *caches.VARIABLES) if name in env}
+    ours = {"PWD": terms.folder, "PYTHONDONTWRITEBYTECODE": "1", shadow_hook.ROOT_VARIABLE: root}
+    ours[shadow_hook.REAL_VARIABLE] = os.pathsep.join(terms.writable)
+    if terms.divert:
+        ours[shadow_hook.DIVERT_VARIABLE] = "1"
+    command = [terms.command[0], *(_translated_argument(terms, word) for word in terms.command[1:])]
+    return replace(terms, command=command), {**env, **places, **ours}
+
+
+def _open(terms: Terms, folder: str) -> str:
+    """Make the folder's place, and the way to it, the shadow's own. An allowed folder stays the real one."""
+    place = shadow.open_way(terms.layer, shadow.place_in(terms.layer, folder), real=terms.writable)
+    shadow.make_own(terms.layer, place)
+    return place
+
+
+def _is_narrow(folder: str) -> bool:
+    return all(_count(step, _WIDEST_FOLDER) <= _WIDEST_FOLDER for step in (Path(folder), *Path(folder).parents))
+
+
+def _count(folder: str | Path, most: int) -> int:
+    """Count the entries, but stop at one more than `most`."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        return sum(1 for _ in itertools.islice(entries, max(most, 0) + 1))
+    return 0
+
+
+def _copy_ahead(root: str, folder: str, left: _Allowance, real: list[str]) -> None:
+    """Copy small files and folders, the nearest first, so that a script's `Path(__file__).resolve()` stays inside."""
+    folders = deque([folder] if is_within(folder, [root]) else [])
+    while folders:
+        parent = folders.popleft()
+        for name in sorted(os.listdir(parent), key=lambda name: not name.endswith(".py")):
+            place = os.path.join(parent, name)
+            origin = shadow.origin_of(place)
+            if origin is None or name.startswith((".", "__pycache__")) or is_within(origin, real):
+                continue
+            with suppress(OSError):
+                if _take(origin, left):
+                    shadow.make_own(root, place)
+                    if os.path.isdir(place):
+                        folders.append(place)
+
+
+def _take(origin: str, left: _Allowance) -> bool:
+    """Charge a copy of this to the allowance, or tell that it does not fit."""
+    if os.path.isdir(origin):
+        if os.path.exists(os.path.join(origin, "pyvenv.cfg")):
+            return False
+        entries, size = 1 + _count(origin, left.entries), 0
+    else:
+        entries, size = 1, os.stat(origin).st_size
+    if entries > left.entries or size > min(left.size, left.largest_file):
+        return False
+    left.entries -= entries
+    left.size -= size
+    return True
+
+
+def _translated_argument(terms: Terms, word: str) -> str:
+    """Translate /a/b, --out=/a/b and out=/a/b, but neither a program nor a line for a shell."""
+    key, equals, value = word.partition("=") if not os.path.isabs(word) else ("", "", word)
+    is_text = any(map(str.isspace, word)) and not os.path.exists(value)
+    if is_text or (os.path.isabs(value) and shutil.which(value) and not value.endswith((".py", ".sh"))):
+        return word
+    return key + equals + _translated(terms, value)
+
+
+def _translated(terms: Terms, path: str) -> str:
+    if not os.path.isabs(path) or is_within(path, [*terms.writable, *shadow.KERNEL_FOLDERS]):
+        return path
+    if not os.path.isdir(os.path.join(*Path(path).parts[:2])):  # perhaps no path at all, like /api/v1
+        return path
+    return shadow.place_in(terms.layer, Path(path).anchor) + path[len(Path(path).anchor) - 1 :]
