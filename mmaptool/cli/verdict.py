@@ -156,7 +156,7 @@ def _print_fixes(fixes: list[Fix]) -> None:
     for number, fix in enumerate(fixes):
         label, text = "   or: " if number else "  fix: ", plain(fix.text)
         if len(label + text) > output.width:
-            text = text.replace(THEN, THEN.replace("; ", ";\n" + " " * len(label)))
+            text = text.replace(THEN, THEN.replace("; ", "\n" + " " * len(label)))
         output.print(Text.assemble((label, "bold cyan"), text))
 
 

@@ -27,7 +27,7 @@ def capacities(job: Job) -> tuple[Capacity, ...]:
     most = greatest(max(each.workers for each in settings), lambda count: _stays_inside(_capped(wary, count)))
     lowered, together = _capped(wary, most or 0), []
     for index, setting in enumerate(settings):
-        found = _capacity(lowered, index, allows_for_doubt)
+        found = _capacity(lowered.with_setting(index, setting.workers, setting.batch_size), index, allows_for_doubt)
         together.append(found)
         lowered = lowered.with_setting(index, min(found.max_workers or 0, setting.workers), setting.batch_size)
     return tuple(together)

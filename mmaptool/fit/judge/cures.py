@@ -50,12 +50,12 @@ def cures_for(problem: Problem, job: Job, capacities: Sequence[Capacity]) -> lis
     fewer = _lowered("workers", problem, job, capacities)
     smaller = _lowered("batch_size", problem, job, capacities)
 
-    best_costly = list(itertools.islice(costly, 1))
     # Giving up all workers slows a job more than any other change.
     keeps_workers = any(setting.workers for cure in fewer for setting in cure.job.settings)
-    found = [*cheap, *fewer, *best_costly, *smaller] if keeps_workers else [*cheap, *best_costly, *fewer, *smaller]
-    found += itertools.islice(costly, max(MOST_CURES - len(found), 1))
-    return [_with_figure(cure, problem.limit) for cure in found]
+    early, last = (fewer, []) if keeps_workers else ([], fewer)
+    found = [*cheap, *early, *itertools.islice(costly, 1), *smaller]
+    found += itertools.islice(costly, max(MOST_CURES - len(found), 0))
+    return [_with_figure(cure, problem.limit) for cure in (*found, *last)]
 
 
 def _with_figure(cure: Cure, limit: str) -> Cure:

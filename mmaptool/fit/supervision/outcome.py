@@ -19,7 +19,7 @@ from mmaptool.units import format_size
 
 
 def checks_after(run: Run, host: Host, here: Host, predicted: Needs, ranks: int = 1) -> list[Check]:
-    """Each limit of `host` against what was measured `here`. If the run ended on one, that one comes first.
+    """Set each limit of `host` against what was measured `here`. If the run ended on one, that one comes first.
 
     A run that ended early measured only part, and another system counts otherwise, so the prediction stands in.
     """
@@ -33,7 +33,7 @@ def checks_after(run: Run, host: Host, here: Host, predicted: Needs, ranks: int 
 
 
 def met_a_limit(run: Run, here: Host, predicted: Needs) -> bool:
-    """Whether one explains why the run did not finish."""
+    """Say whether a limit explains why the run did not finish."""
     measured = {name: max(amount, getattr(predicted, name)) for name, amount in _measurements(run).items()}
     return _code(run, check_limits(replace(predicted, **measured), here)) is not None
 
@@ -48,7 +48,7 @@ def _measurements(run: Run) -> dict[str, int]:
 
 
 def symptom(run: Run) -> str:
-    """How a run failed, in one line."""
+    """Say how a run failed, in one line."""
     if run.error:
         # A worker's exception arrives with its traceback in the text, and its own words last.
         last = (run.error["text"].partition("\nhint: ")[0].strip().splitlines() or [""])[-1]
@@ -84,7 +84,8 @@ def _failed_check(run: Run, host: Host, checks: list[Check], own: list[Check]) -
     )
     if (run.timed_out or has_more) and (check is fallback or expected != Verdict.FAILS):
         verdict = Verdict.UNKNOWN
-        happened = "this machine has less than the target, and the run " * (not run.timed_out) + happened
+        if not run.timed_out:
+            happened = f"this machine has less than the target, and the run {happened}"
         raising = (Fix("allow more time with --timeout" if run.timed_out else "try it on a machine like the target"),)
     message = f"{check.finding.message}\n{happened}" if expected != Verdict.FITS and check.finding.message else happened
     finding = replace(check.finding, verdict=verdict, message=message, fixes=raising)

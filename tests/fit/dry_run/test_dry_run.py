@@ -53,7 +53,9 @@ def test_every_layout_runs_without_torch_and_says_so(without_torch, layout):
 def test_memory_that_has_been_taken_is_not_asked_for_again(without_torch, tmp_path, layout):
     room = invoke_json("plan", *DATA, "--layout", layout)["peak"]["ram"] + 100 * MiB
     with (tmp_path / "site/sitecustomize.py").open("a") as site:
-        site.write("\nimport os\nif 'MMAPTOOL_TRIAL_RANK' in os.environ:\n    from mmaptool.trial import gauge\n")
+        site.write(
+            "\nimport os\nif 'MMAPTOOL_TRIAL_RANK' in os.environ:\n    from mmaptool.fit.supervision import gauge\n"
+        )
         site.write(f"    gauge.ram_room = lambda: {room} - gauge.Meter().sample([os.getpid()]).usage.ram\n")
     if layout.endswith("-shm") and mmaptool.host().shm.free < GiB:
         pytest.skip("needs room in /dev/shm")

@@ -104,6 +104,23 @@ def test_the_peaks_measured_for_three_forkserver_workers_and_large_batches(keywo
     assert report.peak.ram == pytest.approx(measured_mib * MiB, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "sample_size", "measured_mib"),
+    [("uint8", None, 724), ("float32", None, 1115), ("uint8", 150_528, 782), ("float32", 602_112, 1337)],
+)
+def test_the_peaks_measured_for_128_images_as_views_and_as_copies(dtype, sample_size, measured_mib):
+    job = {"workers": 3, "start_method": "forkserver", "batch_size": 128, "host": linux(python="3.11.2")}
+    report = plan(shape="2048,3,224,224", dtype=dtype, sample_size=sample_size, **job)
+    assert report.peak.ram == pytest.approx(measured_mib * MiB, rel=0.1)
+
+
+@pytest.mark.parametrize(("workers", "batch_size", "measured_mib"), [(1, 64, 325), (8, 64, 423), (8, 4, 401)])
+def test_the_peaks_measured_under_python_3_14(workers, batch_size, measured_mib):
+    job = {"workers": workers, "batch_size": batch_size, "start_method": "forkserver"}
+    report = plan(shape="4096,4096", dtype="float32", **job, host=linux(python="3.14.8"))
+    assert report.peak.ram == pytest.approx(measured_mib * MiB, rel=0.05)
+
+
 def test_many_held_files_run_out_of_descriptors():
     keywords = {"shape": "75e6,1000", "dtype": "float32", "files": 5000, "workers": 4, "host": linux()}
     report = plan(**keywords, layout="mmap-held")
