@@ -18,6 +18,7 @@ HEADROOM = 1.2  # enough that the new limit is not itself tight
 # For each flag of ulimit, the limit's name in limits.conf and for Docker, and its unit. bash counts -f in KiB
 # and other shells in blocks of 512 bytes, so a number of those is enough in any.
 _ULIMITS = {"v": ("as", KiB), "d": ("data", KiB), "f": ("fsize", 512), "n": ("nofile", 1)}
+_MOST_EDITS = 6  # in one fix
 _MEMORY_SETTINGS = {
     "docker": "docker run --memory",
     "kubernetes": "resources.limits.memory",
@@ -66,6 +67,9 @@ def _edits(host: Host, settings: tuple[Setting, ...], size: int) -> str:
         spelled = spell(-(-size // setting.shares))
         spelled = {"kubernetes": f"{spelled.upper()}i", "slurm": spelled.upper()}.get(host.environment, spelled)
         edits.append(spelled.join(setting.edit.rsplit("SIZE", 1)))
+    edits = list(dict.fromkeys(filter(None, edits)))
+    if len(edits) > _MOST_EDITS:
+        edits[_MOST_EDITS:] = [f"likewise in {len(edits) - _MOST_EDITS:,} more places"]
     return _all_of(*edits)
 
 
@@ -99,10 +103,14 @@ def more_shm(host: Host | None, needed: int | None, ram: int | None = None) -> t
     return tuple(Fix(_all_of(texts.get(place, remount), more_memory), ("--shm-size", size)) for place in places)
 
 
+def memory_limit(host: Host) -> int | None:
+    """Return the limit that a container or a scheduler sets on the job's RAM, /dev/shm included."""
+    return least(*(each.limit or None for each in (host.limits.cgroup, host.limits.slurm) if each))
+
+
 def _within_memory(host: Host, size: int, needed: int | None, ram: int | None) -> tuple[int, str]:
     """Return a size for /dev/shm that the memory limit can hold, and how to raise that limit if it must grow too."""
-    limit = least(*(each.limit or None for each in (host.limits.cgroup, host.limits.slurm) if each))
-    present = host.shm.total
+    limit, present = memory_limit(host), host.shm.total
     if limit is None or present is None:
         return size, ""
     if ram is not None:
@@ -208,10 +216,15 @@ def more_commit(host: Host | None, needed: int | None) -> tuple[Fix, ...]:
     if host and host.platform == "linux":
         kbytes = max(target - (host.swap.total or 0), MiB) // KiB
         return Fix(f"sudo sysctl vm.overcommit_kbytes={kbytes}"), Fix("sudo sysctl vm.overcommit_memory=0")
-    present = sum(pagefile.size for pagefile in host.pagefiles or ()) if host else 0
-    megabytes = -(-(present + target - (limit or 0)) // GiB) * KiB
+    if not needed:
+        size = "what `mmaptool plan` or `mmaptool check -- COMMAND` prints for the job"
+    elif host is None or limit is None:
+        size = f"{format_size(target)} less the machine's RAM"
+    else:
+        present = sum(pagefile.size for pagefile in host.pagefiles or ())
+        size = f"{-(-(present + target - limit) // GiB) * KiB} MB"
     where = "System Properties > Advanced > Performance > Advanced > Virtual memory"
-    pagefile = Fix(f"set the pagefile's initial and maximum size to {megabytes} MB ({where}), then restart")
+    pagefile = Fix(f"set the pagefile's initial and maximum size to {size} ({where}), then restart")
     return (pagefile,) if host else (pagefile, Fix("on Linux: sudo sysctl vm.overcommit_memory=0"))
 
 

@@ -12,6 +12,9 @@ from mmaptool.errors import InputError, UsageError
 from mmaptool.machine.system import facts, probe
 from mmaptool.machine.system.cgroup import Cgroup, least
 from mmaptool.machine.system.facts import (
+    ASSUMED_MAP_COUNT,
+    ASSUMED_OPEN_FILES,
+    ASSUMED_SHM,
     Commit,
     Gpu,
     Host,
@@ -29,6 +32,12 @@ from mmaptool.units import format_size, parse_size
 
 _PLATFORMS: dict[str, Platform] = {"linux": "linux", "windows": "windows", "macos": "macos"}
 _PLATFORMS |= {"win32": "windows", "darwin": "macos"}
+_USUAL_OPEN_FILES, _USUAL_MAP_COUNT = Rlimit(1024, 2**19), 65530  # the defaults of systemd and of Linux
+_OPEN_FILES_UNDER = {
+    "docker": "from Docker 29 on, the default is 1,024",
+    "kubernetes": "under containerd 2, the default is 1,024",
+    "slurm": "the job gets that of the shell that submits it, often 1,024",
+}
 _MOST_GPUS = 1024
 _MOST_CPUS = 8192  # the most that Linux can be built for
 
@@ -58,7 +67,7 @@ def machine(
 
         if platform is not None and host.platform != "linux":
             raise UsageError(f"--target describes a job on Linux, not on {host.platform}", "drop --platform")
-        job = _noting_more_ranks(read_target(target), ranks)
+        job = _noting_more_ranks(read_target(target, len(host.gpus or ())), ranks)
         host = _with_target(_with_platform(host, "linux"), job, memory, shm_size is not None, is_given)
     elif memory is not None:
         host = _with_memory(host, memory)
@@ -85,6 +94,7 @@ def _with_target(host: Host, target: Target, memory: int | None, has_shm_size: b
     """`host` gives what the file leaves out. It `is_node` if the user named it as the machine that runs the job."""
     limit = _least(target.memory, "--memory") if memory is None else memory
     shm = None if has_shm_size else _least(target.shm, "--shm-size")
+    host = _with_rlimits(host, target, is_node)
     if not is_node and target.environment != "docker":
         host = _as_unseen_node(host, target)
     if limit is None and host.ram.total:
@@ -98,12 +108,37 @@ def _with_target(host: Host, target: Target, memory: int | None, has_shm_size: b
     if target.shm and target.environment == "kubernetes":
         shm = least(shm, limit or host.ram.total)  # the kubelet holds a volume to the memory limit
     slurm = target.slurm and replace(target.slurm, limit=limit or 0)
-    limits = replace(host.limits, slurm=slurm, open_files=target.open_files or host.limits.open_files)
-    gpus = (Gpu(),) * min(target.gpus, _MOST_GPUS) if target.gpus and not host.gpus else host.gpus
-    host = replace(host, environment=target.environment, limits=limits, gpus=gpus, target=target)
+    limits = replace(host.limits, slurm=slurm)
+    host = replace(host, environment=target.environment, limits=limits, gpus=_gpus(host, target), target=target)
+    binding = [setting for setting in target.shm if setting.size == shm]
+    if shm is not None and binding and all(setting.doubt for setting in binding):
+        host = replace(host, unavailable={**host.unavailable, ASSUMED_SHM: binding[0].doubt or ""})
     if target.cpus is not None:
         host = _with_cores(host, min(target.cpus, _MOST_CPUS), is_node)
     return host if shm is None else _with_shm(host, shm)
+
+
+def _gpus(host: Host, target: Target) -> tuple[Gpu, ...] | None:
+    if not target.gpus or (host.gpus and target.gpu_memory is None):
+        return host.gpus
+    return (Gpu(total=target.gpu_memory, free=target.gpu_memory),) * min(target.gpus, _MOST_GPUS)
+
+
+def _with_rlimits(host: Host, target: Target, is_node: bool) -> Host:
+    """A shell's limits say nothing of a container's, or of a cluster's."""
+    limits, unavailable = host.limits, dict(host.unavailable)
+    # Slurm hands on the limits of the shell that submits the job.
+    is_alike = is_node and target.environment in (host.environment, "slurm")
+    if not is_alike:
+        limits = replace(limits, address_space=Rlimit(), data=Rlimit(), file_size=Rlimit())
+    if target.open_files:
+        limits = replace(limits, open_files=target.open_files)
+    elif not is_alike:
+        limits = replace(limits, open_files=_USUAL_OPEN_FILES)
+        unavailable[ASSUMED_OPEN_FILES] = (
+            f"{target.path} gives no number for it; {_OPEN_FILES_UNDER[target.environment]}"
+        )
+    return replace(host, limits=limits, unavailable=unavailable)
 
 
 def _with_cores(host: Host, cores: int, is_node: bool) -> Host:
@@ -114,7 +149,10 @@ def _with_cores(host: Host, cores: int, is_node: bool) -> Host:
 
 
 def _as_unseen_node(host: Host, target: Target) -> Host:
-    """This machine's RAM, /dev/shm and GPUs say nothing of a cluster's."""
+    """This machine's RAM, /dev/shm, kernel settings and GPUs say nothing of a cluster's."""
+    unavailable = {key: why for key, why in host.unavailable.items() if key == ASSUMED_OPEN_FILES}
+    unavailable["ram"] = f"{target.path} sets no memory limit"
+    unavailable[ASSUMED_MAP_COUNT] = f"the node's vm.max_map_count is not known; it is often {_USUAL_MAP_COUNT:,}"
     return Host(
         "linux",
         python=host.python,
@@ -122,9 +160,9 @@ def _as_unseen_node(host: Host, target: Target) -> Host:
         cpus=host.cpus,
         usable_cores=host.usable_cores,
         commit=Commit(enforced=False, overcommit_mode=0),
-        limits=replace(host.limits, cgroup=None),
+        limits=replace(host.limits, cgroup=None, map_count=_USUAL_MAP_COUNT),
         gpus=(),
-        unavailable={"ram": f"{target.path} sets no memory limit"},
+        unavailable=unavailable,
     )
 
 
@@ -183,7 +221,7 @@ def _with_platform(host: Host, name: str) -> Host:
     if platform == "windows":
         return replace(moved, commit=_windows_commit(moved.ram, swap), pagefiles=(Pagefile("pagefile.sys", swap),))
     shm = Space(total // 2, total // 2) if total else Space()
-    limits = Limits(open_files=Rlimit(1024, 2**19), map_count=65530)
+    limits = Limits(open_files=_USUAL_OPEN_FILES, map_count=_USUAL_MAP_COUNT)
     return replace(moved, shm=shm, commit=Commit(enforced=False, overcommit_mode=0), limits=limits)
 
 

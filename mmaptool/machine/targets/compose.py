@@ -1,142 +1,135 @@
-"""The services of a Compose file."""
+"""The limits of each service of a Compose project."""
 
 from __future__ import annotations
 
 import math
-import os
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate
 
-from mmaptool.errors import InputError, UsageError
+from mmaptool.errors import UsageError
 from mmaptool.machine.system.facts import Rlimit, Setting, Target
-from mmaptool.machine.targets.launchers import Node
-from mmaptool.machine.targets.nodes import DEFAULT_SHM, Candidate, YamlNode, launches_of, parse, signs_of_training
+from mmaptool.machine.targets import scripts
+from mmaptool.machine.targets.candidates import DEFAULT_SHM, Candidate, commands_of, signs_of_training
+from mmaptool.machine.targets.compose_files import Project, Service
+from mmaptool.machine.targets.launchers import Node, launches
 from mmaptool.units import parse_size
 
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?-([^{}]*)|:?\?[^{}]*)?\}")
-_DOTENV = re.compile(r"""^\s*(?:export\s+)?(\w+)\s*=[ \t]*["']?([^"'#\n]*)""", re.MULTILINE)
-_MOST_EXTENDS = 8
-# Compose reads the first of each that it finds.
-_BASES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
-_OVERRIDES = tuple(f"{stem}.override.{end}" for stem in ("compose", "docker-compose") for end in ("yml", "yaml"))
+_GPU_DEVICE = re.compile(r"[\w.-]+/gpu=(\S+)|/dev/nvidia(\d+)\b|/dev/dri/renderD(\d+)|/dev/kfd")
+_MOST_HOPS = 8  # from a service to the one whose /dev/shm it shares
 
 
-def jobs(path: str, documents: list[YamlNode], read_text: Callable[[str], str]) -> list[Candidate]:
-    dotenv = os.path.join(os.path.dirname(path), ".env")
-    variables = (dict(_DOTENV.findall(read_text(dotenv))) if os.path.isfile(dotenv) else {}) | os.environ
-    files = _merged_files(path, variables)
-    notes = (f"{' and '.join(files)} are merged, as by `docker compose up`",) if files[1:] else ()
-    chains: dict[str, list[YamlNode]] = {}
-    if files[1:]:
-        documents = [document for file in files for document in parse(file, read_text(file))]
-    for document in documents:
-        for name, service in document["services"].entries.items():
-            earlier = [] if service.replaces else chains.get(name, [])
-            chains[name] = [*_with_bases(service, document, read_text), *earlier]
-    return [_job(name, chain, variables, notes) for name, chain in chains.items() if any(chain)]
+def jobs(project: Project, machine_gpus: int) -> list[Candidate]:
+    """`machine_gpus` is how many a service gets that asks for all, or 0 if that is not known."""
+    return [_job(name, service, project, machine_gpus) for name, service in project.services.items()]
 
 
-def _merged_files(path: str, variables: dict[str, str]) -> list[str]:
-    """Those that `docker compose up` reads in this file's folder, if it is one of them. The later override."""
-    beside = partial(os.path.join, os.path.dirname(path))
-    if listed := variables.get("COMPOSE_FILE", "").strip():
-        files = list(map(beside, listed.split(variables.get("COMPOSE_PATH_SEPARATOR") or os.pathsep)))
-    else:
-        files = [file for names in (_BASES, _OVERRIDES) for file in [*filter(os.path.isfile, map(beside, names))][:1]]
-    return files if os.path.abspath(path) in map(os.path.abspath, files) else [path]
+def _job(name: str, service: Service, project: Project, machine_gpus: int) -> Candidate:
+    top = service.definitions[0]
+    limits = {"memory": service["deploy resources limits memory"], "mem_limit": service["mem_limit"]}
+    memory = tuple(limit.setting(key, _size) for key, limit in limits.items() if limit)
+    shm, cores = _shm(service, project), _cores(service)
+    asked = _gpus(service)
+    node = Node(machine_gpus if asked is None else asked, cores=cores or 0)
+    gpus = max(node.gpus, 1) if asked is None else asked
+    script = commands_of(service.__getitem__, _environment(service, project))
+    open_files, open_files_edit = scripts.open_files(script) or _open_files(service)
+    notes = []
+    if len(project.files) > 1:
+        notes.append(f"{' and '.join(project.files)} are merged, as by `docker compose up`")
+    target = Target(
+        top.path,
+        "docker",
+        memory or (Setting(None, f"{top.place}: add `mem_limit: SIZE` to the service"),),
+        (shm,) if shm else (),
+        gpus,
+        open_files=open_files,
+        open_files_edit=open_files_edit,
+        notes=tuple(notes),
+        launches=tuple(launches(script, node)),
+        cpus=cores,
+    )
+    likeness = bool(gpus), *signs_of_training(name, service.__getitem__), shm is None or shm.size != DEFAULT_SHM
+    return Candidate((name,), likeness, target)
 
 
-def _with_bases(service: YamlNode, document: YamlNode, read_text: Callable[[str], str]) -> list[YamlNode]:
-    """The service, then each that it `extends`."""
-    chain = [service]
-    while extends := chain[-1]["extends"]:
-        if file := extends["file"].text:
-            path = os.path.join(os.path.dirname(document.path), file)
-            document = next(iter(parse(path, read_text(path))), YamlNode(path, 1))
-        base = document["services"].entries.get(extends["service"].text or extends.text)
-        if not base or len(chain) > _MOST_EXTENDS:
-            raise InputError(f"{extends.place}: extends leads to no service", "check it with `docker compose config`")
-        chain.append(base)
-    return chain
+def _gpus(service: Service) -> int | None:
+    """None means all of the machine's."""
+    counts = []
+    for request in (*service["deploy resources reservations devices"].items, *service["gpus"].items):
+        ids = [item.text for item in request["device_ids"].items]
+        if ids and not any(each.endswith("all") for each in ids):
+            counts.append(str(len(ids)))
+        else:
+            counts.append(request["count"].text)
+    for device in service.merged("devices"):
+        match = _GPU_DEVICE.match(device["source"].text or device.text)
+        if match and match.lastindex:
+            counts.append("all" if match[1] == "all" else "1")
+    if not all(re.fullmatch(r"\d{1,9}", count) for count in counts):
+        return None
+    has_driver = service["runtime"].text == "nvidia" or any(
+        "/dev/kfd" in each.text for each in service["devices"].items
+    )
+    return None if has_driver and not counts else sum(map(int, counts))
 
 
-def _layers(chain: list[YamlNode], keys: str) -> Iterator[YamlNode]:
-    """Each value of `keys` that is merged, the one that wins first."""
-    for service in chain:
-        way = list(accumulate(keys.split(), YamlNode.__getitem__, initial=service))[1:]
-        if all(way):
-            yield way[-1]
-        if any(node.replaces for node in way):
-            return
-
-
-def _job(name: str, chain: list[YamlNode], variables: dict[str, str], notes: tuple[str, ...]) -> Candidate:
-    service, size = chain[0], partial(_size, variables)
-
-    def get(keys: str) -> YamlNode:
-        return next(_layers(chain, keys), YamlNode(service.path, service.line))
-
-    limits = {"memory": get("deploy resources limits memory"), "mem_limit": get("mem_limit")}
-    memory = tuple(limit.setting(key, size) for key, limit in limits.items() if limit)
-    memory = memory or (Setting(None, f"{service.place}: add `mem_limit: SIZE` to the service"),)
-    mounts = [mount for key in ("tmpfs", "volumes") for layer in _layers(chain, key) for mount in layer.items]
-    shm = _shm(service, mounts, get, size)
-    devices = [*get("deploy resources reservations devices").items, *get("gpus").items]
-    counts = [device["count"].text or str(len(device["device_ids"].items) or 1) for device in devices]
-    gpus = sum(int(count) if count.isdecimal() else 1 for count in counts) or int(get("runtime").text == "nvidia")
-    files = [(get(f"ulimits nofile {key}") or get("ulimits nofile")).text for key in ("soft", "hard")]
-    open_files = Rlimit(*map(int, files)) if all(map(str.isdecimal, files)) else None
-    signs = signs_of_training(name, get)
-    likeness = bool(gpus), *signs, shm is None or shm.size != DEFAULT_SHM
-    target = Target(service.path, "docker", memory, (shm,) if shm else (), gpus, open_files, notes=notes)
-    # `count: all` is counted as 1 above, which says nothing of how many processes there are.
-    node = Node(gpus if gpus > 1 else 0, variables | _environment(chain))
-    return Candidate((name,), likeness, replace(target, launches=tuple(launches_of(get, node)), cpus=_cores(get)))
-
-
-def _cores(get: Callable[[str], YamlNode]) -> int | None:
+def _cores(service: Service) -> int | None:
     """Return the less of the quota, rounded up, and the cores of `cpuset`."""
-    quota = (get("deploy resources limits cpus") or get("cpus")).text
+    quota = (service["deploy resources limits cpus"] or service["cpus"]).text
     allowed = math.ceil(float(quota)) if re.fullmatch(r"\d{0,9}\.?\d{1,9}", quota) else 0
-    ranges = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", get("cpuset").text)
+    ranges = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", service["cpuset"].text)
     pinned = sum(int(last or first) - int(first) + 1 for first, last in ranges)
     return min((count for count in (allowed, pinned) if count > 0), default=None)
 
 
-def _environment(chain: list[YamlNode]) -> dict[str, str]:
-    """The service's own variables."""
+def _open_files(service: Service) -> tuple[Rlimit | None, str]:
+    """Return the limit, if one can be read, and how to make it SIZE."""
+    both = service["ulimits nofile"]
+    if not both:
+        return None, f"{service.definitions[0].place}: set `ulimits: {{nofile: SIZE}}` on the service"
+    edit = f"{both.place}: change it to `nofile: SIZE`"
+    counts = [(service[f"ulimits nofile {key}"] or both).text for key in ("soft", "hard")]
+    if not all(re.fullmatch(r"-1|\d{1,18}", count) for count in counts):
+        return None, edit
+    soft, hard = (None if count == "-1" else int(count) for count in counts)
+    return Rlimit(soft, hard), edit
+
+
+def _environment(service: Service, project: Project) -> dict[str, str]:
+    """Return the service's own variables. One with no value has that of the project."""
     pairs: list[tuple[str, ...]] = []
-    for layer in _layers(chain, "environment"):
+    for layer in service.layers("environment"):
         pairs += [(name, value.text) for name, value in layer.entries.items()]
         pairs += [item.text.partition("=")[::2] for item in layer.items]
-    return {name: value for name, value in reversed(pairs) if value}
+    return {name: value or project.variables.get(name, "") for name, value in reversed(pairs)}
 
 
-def _shm(
-    service: YamlNode, mounts: list[YamlNode], get: Callable[[str], YamlNode], size: Callable[[str], int | None]
-) -> Setting | None:
+def _shm(service: Service, project: Project) -> Setting | None:
     """None is the machine's own, or a tmpfs of the same default size."""
-    for mount in mounts:
+    for mount in (*service.merged("tmpfs"), *service.merged("volumes")):
         if mount["target"].text.rstrip("/") == "/dev/shm":
-            return mount["tmpfs size"].setting("size", size) if mount["tmpfs size"] else None
+            return mount["tmpfs size"].setting("size", _size) if mount["tmpfs size"] else None
         if re.match(r"([^:]+:)?/dev/shm/?(:[^/]|$)", mount.text):
-            given = mount.setting("size", lambda text: size(text.partition("size=")[2].partition(",")[0]))
+            given = mount.setting("size", lambda text: _size(text.partition("size=")[2].partition(",")[0]))
             return replace(given, edit=f"{mount.place}: change it to `size=SIZE`") if "size=" in mount.text else None
-    if get("ipc").text == "host":
+    for _ in range(_MOST_HOPS):
+        kind, _colon, name = service["ipc"].text.partition(":")
+        if kind == "service" and name in project.services:
+            service = project.services[name]
+    ipc = service["ipc"]
+    if ipc.text == "host":
         return None
-    if node := get("shm_size"):
-        return node.setting("shm_size", lambda text: size(text) or DEFAULT_SHM)
-    return Setting(DEFAULT_SHM, f"{service.place}: add `shm_size: SIZE` to the service")
+    if ipc.text.startswith(("service:", "container:")):
+        edit = f"{ipc.place}: give the container that it names a /dev/shm of SIZE"
+        return Setting(DEFAULT_SHM, edit, doubt=f"{ipc.place} shares that of a container that is not in the file")
+    if service["shm_size"]:
+        return service["shm_size"].setting("shm_size", lambda text: _size(text) or DEFAULT_SHM)
+    return Setting(DEFAULT_SHM, f"{service.definitions[0].place}: add `shm_size: SIZE` to the service")
 
 
-def _size(variables: dict[str, str], text: str) -> int | None:
+def _size(text: str) -> int | None:
     """To Docker, gb is as binary as g, and 0 is the default."""
-    for _ in range(2):  # a default may hold a variable
-        text = _VARIABLE.sub(lambda use: variables.get(use[1] or use[2]) or use[3] or "$", text)
-    if "$" in text:
+    if "$" in text or not text:
         raise ValueError("a variable that is set in the environment or in .env")
     try:
         return parse_size(re.sub(r"(?<=[kmgtp])b$", "", text.strip().lower())) or None

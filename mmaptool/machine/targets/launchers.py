@@ -3,99 +3,114 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from mmaptool.machine.system.facts import Launch
+from mmaptool.machine.targets.scripts import PROGRAM, Command
 
-_COMMENT = re.compile(r"(?<!\S)#.*")
-_COMMAND = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\n;&|])+""")
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([A-Za-z_]\w*)=["']?([^\s"';]{1,200})""")
-_VARIABLE = re.compile(r"\$+[{(]?(\w+)(?::?[-=]([^{}]*))?[})]?")
-_PROGRAM = r"(?:python|torchrun|accelerate|deepspeed|\.py\b)"
-_CHORE = re.compile(r"\b(?:hostname|nvidia-smi|mkdir|cp|rsync|tar|rm)\b")
-# With the launcher's own options, which end where its program begins.
-_SPREADER = re.compile(
-    rf"(?<![\w.-])(srun|mpirun|mpiexec|horovodrun)(?=\s+\S)((?:\s+-\S+(?:\s+(?!-|\S*{_PROGRAM}|\S*\.sh\b)\S+){{0,2}})*)"
-)
+# A launcher's own options, which end where its program begins.
+OWN_OPTIONS = rf"(?:\s+-\S+(?:\s+(?!-|\S*{PROGRAM}|\S*\.sh\b)\S+){{0,2}})*"
+_SPREADER = re.compile(rf"(?<![\w.-])(srun|mpirun|mpiexec|horovodrun)(?=\s+\S)({OWN_OPTIONS})")
+_TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
+_ACCELERATE = re.compile(r"accelerate(\s+|-|\.commands\.)launch")
+# As a program, and not as an option's name or value, or as a package to install.
+_DEEPSPEED = re.compile(r"(?<![\w.=-])deepspeed\s+(?=-|\S*\.py\b|\S*\$)")
+_NOT_A_LAUNCH = re.compile(r"\s(install|activate|load|add)\s|\.py\b")
 
 
 @dataclass(frozen=True)
 class Node:
-    """What the rest of the file gives a node. `nodes` is how many the job spans."""
+    """What the rest of the file gives a node, with 0 for what it does not tell. `nodes` is how many the job spans."""
 
     gpus: int = 0
-    variables: Mapping[str, str] = field(default_factory=dict)
     tasks: int = 1
     nodes: int = 1
+    cores: int = 0
 
 
-def launches(script: str, place: Callable[[int], str], node: Node) -> Iterator[Launch]:
-    """`place` words an offset in the script."""
-    script = _COMMENT.sub(lambda comment: " " * len(comment[0]), script).replace("\\\n", "  ")
-    variables = dict(node.variables)
-
-    def expand(value: str) -> str:
-        for _ in range(2):  # a variable may hold another
-            value = _VARIABLE.sub(lambda use: variables.get(use[1]) or use[2] or "$", value)[:200]
-        return value
-
-    for match in _COMMAND.finditer(script):
-        command = match[0].lstrip()
-        for name, value in _ASSIGNMENT.findall(command):
-            variables[name] = expand(value)
-        if command.startswith("echo ") or (_CHORE.search(command) and not re.search(_PROGRAM, command)):
-            continue
-        tasks, ranks = _tasks(command, node, expand), _ranks(command, node, expand)
-        if (tasks, ranks) == (1, 1):
-            continue
-        where = place(match.end() - len(command))
-        if (count := (tasks or 1) * (ranks or 1)) > 1:
-            yield Launch(count, f"{where} starts {count} on a node", is_sure=True)
+def launches(script: Iterable[Command], node: Node) -> Iterator[Launch]:
+    for command in script:
+        tasks = _tasks(command.text, node)
+        ranks = _ranks(command, node, tasks or 1)
+        count = (tasks or 1) * (ranks or 1)
+        if count > 1:
+            yield Launch(count, f"{command.place} starts {count} on a node", is_sure=True)
         if not (tasks and ranks):
-            yield Launch(None, f"{where} starts a number of processes that cannot be read")
+            yield Launch(None, f"{command.place} starts a number of processes that cannot be read")
 
 
-def declared(value: str, place: str, gpus: int) -> Iterator[Launch]:
-    """A setting that stands for the launcher's option."""
-    if count := _whole(value) or gpus:
-        yield Launch(count, f"{place} starts {count} on a node", is_sure=True)
-    else:
-        yield Launch(None, f"{place} starts a number of processes that cannot be read")
+def declared(value: str, place: str, node: Node) -> Launch:
+    """Read a setting that stands for torchrun's option."""
+    count = _per_node(value, node.gpus, node.cores)
+    if count is None:
+        return Launch(None, f"{place} starts a number of processes that cannot be read")
+    return Launch(count, f"{place} starts {count} on a node", is_sure=True)
 
 
-def _tasks(command: str, node: Node, expand: Callable[[str], str]) -> int | None:
-    """Those of srun or MPI. None where they cannot be read."""
-    if not (spreader := _SPREADER.search(command)):
+def _tasks(command: str, node: Node) -> int | None:
+    """Count those of srun or MPI. None means that they cannot be read."""
+    spreader = _SPREADER.search(command)
+    if not spreader:
         return 1
     is_srun, options = spreader[1] == "srun", spreader[2]
-    per_node = _option(r"--n?tasks-per-node|--?npernode|-ppn" + "|-N" * (not is_srun), options)
-    if mapped := re.search(r"\bppr:(\S+):node", options):
-        per_node = mapped[1]
+    per_node = _option(r"--n?tasks-per-node|--?npernode|-ppn", options)
+    if per_node is None and not is_srun:
+        mapped = re.search(r"\bppr:(\S+):node", options)
+        per_node = mapped[1] if mapped else _option("-N", options)
     if per_node is not None:
-        return _whole(expand(per_node))
-    if (total := _option(r"--ntasks|--?np|-n", options)) is None:
+        return _whole(per_node)
+    total = _option(r"--ntasks|--?np|-n", options)
+    if total is None:
         return node.tasks if is_srun or node.tasks > 1 else None
     nodes: int | None = node.nodes
-    if is_srun and (given := _option("--nodes|-N", options)):
-        nodes = _whole(expand(given))
-    elif not is_srun and re.search(r"\s(-H|--?hosts?|--?hostfile|--?machinefile|-f)\b", options):
+    if is_srun:
+        nodes = _whole(_option("--nodes|-N", options) or str(node.nodes))
+    elif re.search(r"\s(-H|--?hosts?|--?hostfile|--?machinefile|-f)\b", options):
         nodes = None
-    return _share(_whole(expand(total)), nodes)
+    return _share(_whole(total), nodes)
 
 
-def _ranks(command: str, node: Node, expand: Callable[[str], str]) -> int | None:
-    """Those that each task starts. A number that is left to the launcher or to a variable is one for each GPU."""
-    if "accelerate" in command and (total := _option("--num[-_]processes", command)):
-        machines = _option("--num[-_]machines", command)
-        count = _share(_whole(expand(total)), _whole(expand(machines)) if machines else node.nodes)
-    elif value := _option("--nproc[-_]per[-_]node" + "|--num_gpus" * ("deepspeed " in command), command):
-        count = _whole(expand(value))
-    elif re.search(r"torchrun|torch\.distributed\.(run|launch)", command):
-        count = _whole(expand(_option("--nproc", command) or "${PET_NPROC_PER_NODE:-1}"))
-    else:
+def _ranks(command: Command, node: Node, tasks: int) -> int | None:
+    """Count those that each task starts. A number that is left to the launcher is one for each of the task's GPUs."""
+    text = command.text
+    gpus = _listed(command.visible_gpus) or _share(node.gpus, tasks) or 0
+    if _ACCELERATE.search(text):
+        return _of_accelerate(text, node, gpus)
+    given = _option("--nproc[-_]per[-_]node", text)
+    if given or _TORCHRUN.search(text):
+        return _per_node(given or _option("--nproc", text) or command.processes or "1", gpus, node.cores)
+    deepspeed = _DEEPSPEED.search(text)
+    if deepspeed and not _NOT_A_LAUNCH.search(text[: deepspeed.start()]):
+        return _of_deepspeed(text, gpus)
+    return 1
+
+
+def _per_node(value: str, gpus: int, cores: int) -> int | None:
+    """Count as torchrun does, to which `auto` is the cores where there is no GPU."""
+    if value == "cpu" or (value == "auto" and not gpus):
+        return cores or None
+    return _whole(value) or gpus or None
+
+
+def _of_accelerate(text: str, node: Node, gpus: int) -> int | None:
+    total = _option("--num[-_]processes", text)
+    if total:
+        machines = _option("--num[-_]machines", text) or str(node.nodes)
+        return _share(_whole(total), _whole(machines)) or gpus or None
+    if re.search(r"\s--cpu\s", text):
         return 1
-    return count or node.gpus or None
+    return _listed(_option("--gpu[-_]ids", text) or "") or gpus or None
+
+
+def _of_deepspeed(text: str, gpus: int) -> int | None:
+    """`--include` and `--exclude` name slots, as in `a:0,1@b:2`."""
+    included = _option("--include", text) or ""
+    slots = max(_listed(host.partition(":")[2]) for host in included.split("@"))
+    excluded = _option("--exclude", text) or ""
+    if excluded.startswith("localhost:"):
+        gpus = max(gpus - _listed(excluded.partition(":")[2]), 0)
+    return _whole(_option("--num_gpus|--num_accelerators", text) or "") or slots or gpus or None
 
 
 def _option(names: str, words: str) -> str | None:
@@ -107,6 +122,13 @@ def _whole(text: str) -> int | None:
     return int(text) if re.fullmatch(r"[1-9]\d{0,8}", text) else None
 
 
+def _listed(text: str) -> int:
+    """Count the devices in a list such as `0,2`. It is 0 for any other text."""
+    return text.count(",") + 1 if re.fullmatch(r"\d+(,\d+)*", text) else 0
+
+
 def _share(total: int | None, nodes: int | None) -> int | None:
-    """Of the node with the most."""
-    return -(-total // nodes) if total and nodes else 1 if total == 1 else None
+    """Return the share of the node with the most."""
+    if total and nodes:
+        return -(-total // nodes)
+    return 1 if total == 1 else None

@@ -2,56 +2,61 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import yaml
 
 from mmaptool.errors import InputError
-from mmaptool.machine.system.facts import Launch, Setting, Target
-from mmaptool.machine.targets.launchers import Node, launches
-from mmaptool.units import MiB
+from mmaptool.machine.system.facts import Setting
 
-DEFAULT_SHM = 64 * MiB  # of a container, under Docker, containerd and CRI-O alike
-_TRAINING = re.compile(r"train|torch|tun(e|ing)|deepspeed|accelerate", re.IGNORECASE)
-_HELPER = re.compile(r"(tensorboard|mlflow|wandb|sidecar|proxy|exporter)$", re.IGNORECASE)
-_COMMAND_KEYS = ("entrypoint", "command", "args")
-_MOST_MERGES = 32
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NULLS = ("", "~", "null", "Null", "NULL")
+# A few aliases can stand for billions of values. These bound a file as it would be with each written out.
+_MOST_CHARACTERS, _CHARACTERS_OF_A_VALUE, _DEEPEST = 4_000_000, 32, 100
 
 
-class Candidate(NamedTuple):
-    """One job of a file. The one with the greatest `likeness` is taken to be the training."""
+@dataclass
+class _Value:
+    """A scalar, a list or a mapping. Each of `entries` has the line of its key."""
 
-    names: tuple[str, ...]
-    likeness: tuple[bool, ...]
-    target: Target
+    line: int
+    tag: str | None
+    text: str | None = None
+    items: list[_Value] | None = None
+    entries: dict[str, tuple[int, _Value]] = field(default_factory=dict)
+    is_null: bool = False
+    characters: int = _CHARACTERS_OF_A_VALUE
 
 
 @dataclass(frozen=True)
 class YamlNode:
-    """One that is absent is false, has no text and no children, and keeps the line of the nearest that is there."""
+    """One that is absent is false, has no text and no children, and keeps the line of the nearest that is there.
+
+    `expand` fills in the variables of a text, as Compose does.
+    """
 
     path: str
     line: int
-    raw: yaml.Node | None = None
+    value: _Value | None = None
+    expand: Callable[[str], str] = str
 
     def __bool__(self) -> bool:
-        return self.raw is not None and self.raw.tag not in ("tag:yaml.org,2002:null", "!reset")
+        return self.value is not None and not self.value.is_null
 
     def __getitem__(self, keys: str) -> YamlNode:
         """Keys are separated by spaces."""
-        node = self
+        line, value = self.line, self.value
         for key in keys.split():
-            node = node.entries.get(key, YamlNode(node.path, node.line))
-        return node
+            if value is None or key not in value.entries:
+                return YamlNode(self.path, line)
+            line, value = value.entries[key]
+        return YamlNode(self.path, line, value, self.expand)
 
     @property
     def replaces(self) -> bool:
         """Whether Compose drops what an earlier file has here, rather than merge with it."""
-        return self.raw is not None and self.raw.tag in ("!reset", "!override")
+        return self.value is not None and self.value.tag in ("!reset", "!override")
 
     @property
     def place(self) -> str:
@@ -59,67 +64,120 @@ class YamlNode:
 
     @property
     def text(self) -> str:
-        return str(self.raw.value).strip() if self and isinstance(self.raw, yaml.ScalarNode) else ""
+        if self.value is None or self.value.is_null or self.value.text is None:
+            return ""
+        return self.expand(self.value.text).strip()
 
     @property
     def items(self) -> list[YamlNode]:
         """A lone value counts as a list of one."""
-        if not isinstance(self.raw, yaml.SequenceNode):
+        if self.value is None or self.value.items is None:
             return [self] if self else []
-        return [YamlNode(self.path, item.start_mark.line + 1, item) for item in self.raw.value]
+        return [YamlNode(self.path, item.line, item, self.expand) for item in self.value.items]
 
-    @cached_property
+    @property
     def entries(self) -> dict[str, YamlNode]:
-        """With those that `<<` merges in, which the mapping's own override."""
-        found: dict[str, YamlNode] = {}
-        pending = [self]
-        for _ in range(_MOST_MERGES):
-            mapping = pending.pop(0).raw if pending else None
-            pairs = mapping.value if isinstance(mapping, yaml.MappingNode) else ()
-            own = [(key.value, YamlNode(self.path, key.start_mark.line + 1, value)) for key, value in pairs]
-            pending[:0] = [item for key, value in own if key == "<<" for item in value.items]
-            found = {key: value for key, value in own if isinstance(key, str) and key != "<<"} | found
-        return found
+        pairs = self.value.entries if self.value else {}
+        return {key: YamlNode(self.path, line, value, self.expand) for key, (line, value) in pairs.items()}
+
+    @property
+    def children(self) -> list[YamlNode]:
+        is_list = self.value is not None and self.value.items is not None
+        return self.items if is_list else list(self.entries.values())
+
+    def named(self, name: str) -> YamlNode:
+        """Return the item of this list that has that `name`."""
+        return first_of((item for item in self.items if item["name"].text == name), self)
 
     def setting(self, key: str, parse: Callable[[str], int | None]) -> Setting:
-        """This value of `key`. `parse` raises ValueError with what it expected."""
+        """Read this value of `key`. `parse` raises ValueError with what it expected."""
         edit = f"{self.place}: change it to `{key}: SIZE`"
         try:
             return Setting(parse(self.text), edit)
         except ValueError as error:
-            found = repr(self.text) if isinstance(self.raw, yaml.ScalarNode) else "a template or a collection"
+            written = self.value.text if self.value else None
+            found = "a template or a collection" if written is None else repr(written.strip()[:80])
             return Setting(None, edit, f"{self.place}: expected {error}, found {found}")
 
 
-def _command(get: Callable[[str], YamlNode]) -> str:
-    """`get` gives the keys of a container or a service."""
-    return " ".join(item.text for key in _COMMAND_KEYS for item in get(key).items)
+def first_of(nodes: Iterable[YamlNode], near: YamlNode) -> YamlNode:
+    """Return the first that is there, or else an absent one on the line of `near`."""
+    return next(filter(None, nodes), YamlNode(near.path, near.line))
 
 
-def launches_of(get: Callable[[str], YamlNode], node: Node) -> Iterator[Launch]:
-    place = next(filter(None, map(get, reversed(_COMMAND_KEYS))), get("command")).place
-    return launches(_command(get), lambda _: place, node)
-
-
-def signs_of_training(name: str, get: Callable[[str], YamlNode]) -> tuple[bool, ...]:
-    """The weightiest first. The image is last, since a helper often borrows the job's."""
-    command = _command(get)
-    return (
-        not (_HELPER.search(name) or _HELPER.search(command.partition(" ")[0])),
-        bool(_TRAINING.search(f"{name} {command}")),
-        name == "main" or bool(re.search(r"\bpython|\.py\b", command)),
-        bool(_TRAINING.search(get("image").text)),
-    )
-
-
-def parse(path: str, text: str) -> list[YamlNode]:
+def parse(path: str, text: str, expand: Callable[[str], str] = str) -> list[YamlNode]:
+    """Return a node for each document."""
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
-        return [YamlNode(path, raw.start_mark.line + 1, raw) for raw in yaml.compose_all(text, yaml.SafeLoader)]
-    except (yaml.YAMLError, RecursionError) as error:
+        documents = _Builder(path, yaml.parse(text, _LOADER)).values_until(yaml.StreamEndEvent, 0)
+    except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        cause = f"{path}{f' line {mark.line + 1}' if mark else ''} is not YAML: {getattr(error, 'problem', error)}"
+        place = f"{path} line {mark.line + 1}" if mark else path
         is_template = "{{" in text or "{%" in text
         hint = "render the template first, as with `helm template`" if is_template else "correct that line"
-        raise InputError(cause, hint) from None
+        raise InputError(f"{place} is not YAML: {getattr(error, 'problem', error)}", hint) from None
+    return [YamlNode(path, value.line, value, expand) for value in documents]
+
+
+class _Builder:
+    """Builds values from the parser's events, and stops as soon as a file is too large or too deep."""
+
+    def __init__(self, path: str, events: Iterator[yaml.Event]) -> None:
+        self._path, self._events = path, events
+        self._anchors: dict[str, _Value] = {}
+        self._characters = 0
+
+    def values_until(self, end: type[yaml.Event], depth: int) -> list[_Value]:
+        values = []
+        for event in self._events:
+            if isinstance(event, end):
+                break
+            if isinstance(event, yaml.NodeEvent):
+                values.append(self._value(event, depth))
+        return values
+
+    def _value(self, event: yaml.NodeEvent, depth: int) -> _Value:
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        if depth > _DEEPEST:
+            raise self._refusal(line, f"is not YAML of a job: it nests over {_DEEPEST} deep")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._refusal(line, f"is not YAML of a job: *{event.anchor} names no value that ends above it")
+            self._count(self._anchors[event.anchor].characters, line)
+            return self._anchors[event.anchor]
+        before, value = self._characters, _Value(line, getattr(event, "tag", None))
+        value.is_null = value.tag in ("!reset", "tag:yaml.org,2002:null")
+        if isinstance(event, yaml.ScalarEvent):
+            value.text = event.value
+            value.is_null = value.is_null or (not event.style and event.value in _NULLS)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value.items = self.values_until(yaml.SequenceEndEvent, depth + 1)
+        else:
+            value.entries = _entries(self.values_until(yaml.MappingEndEvent, depth + 1))
+        self._count(_CHARACTERS_OF_A_VALUE + len(value.text or ""), line)
+        value.characters = self._characters - before
+        if event.anchor:
+            self._anchors[event.anchor] = value
+        return value
+
+    def _count(self, characters: int, line: int) -> None:
+        self._characters += characters
+        if self._characters > _MOST_CHARACTERS:
+            raise self._refusal(line, "makes it too large to describe a job, with its aliases written out")
+
+    def _refusal(self, line: int, what: str) -> InputError:
+        hint = "give a file with the job alone; or the limits, with --memory and --shm-size"
+        return InputError(f"{self._path} line {line} {what}", hint)
+
+
+def _entries(keys_and_values: list[_Value]) -> dict[str, tuple[int, _Value]]:
+    """Pair them, with those that `<<` merges in. The mapping's own win, and then the earlier of those merged."""
+    own, merged = {}, {}
+    for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
+        if key.text == "<<":
+            for mapping in reversed(value.items or [value]):
+                merged.update(mapping.entries)
+        elif key.text is not None:
+            own[key.text] = (key.line, value)
+    return merged | own

@@ -5,45 +5,52 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from mmaptool.errors import InputError
 from mmaptool.machine.system.facts import Target
-from mmaptool.machine.targets import sbatch
+from mmaptool.machine.targets import compose, kubernetes, nodes, sbatch
+from mmaptool.machine.targets.compose_files import Project
 from mmaptool.units import MiB
 
 LARGEST_FILE = 1 * MiB  # also the most that Kubernetes stores of one object
+_MOST_LISTED = 20
 _KINDS = "give a Kubernetes manifest, a Compose file or an sbatch script; or the limits, with --memory and --shm-size"
 
 
-def read_target(argument: str | os.PathLike[str]) -> Target:
-    """`FILE:NAME` names one service, object or container of the file."""
+def read_target(argument: str | os.PathLike[str], machine_gpus: int = 0) -> Target:
+    """`FILE:NAME` names one service, object or container of the file. `machine_gpus` is what Compose means by all."""
     path, name = os.fspath(argument), None
     if not os.path.exists(path) and os.path.isfile(path.rpartition(":")[0]):
         path, _, name = path.rpartition(":")
     text = read_text(path)
     if re.search(r"^#SBATCH\b", text, re.MULTILINE) or text.startswith("#!"):
         return sbatch.read(path, text)
-    from mmaptool.machine.targets import compose, kubernetes, nodes
-
-    documents = nodes.parse(path, text)
-    jobs = kubernetes.jobs(documents, name) or compose.jobs(path, documents, read_text)
+    jobs = kubernetes.jobs(nodes.parse(path, text), name) or compose.jobs(Project(path, read_text), machine_gpus)
     if not jobs:
         raise InputError(f"{path} has no pod, no service and no #SBATCH line", _KINDS)
     if name is not None:
         names = dict.fromkeys(each for job in jobs for each in job.names)
         jobs = [job for job in jobs if name in job.names]
         if not jobs:
-            raise InputError(f"{path} has nothing named {name!r}", f"choose from {', '.join(names)}")
-    likeliest = [job for job in jobs if job.likeness == max(job.likeness for job in jobs)]
+            raise InputError(f"{path} has nothing named {name!r}", f"choose from {_listed(names)}")
+    best = max(job.likeness for job in jobs)
+    likeliest = [job for job in jobs if job.likeness == best]
     first = likeliest[0]
     if any(_sizes(job.target) != _sizes(first.target) for job in likeliest):
-        listed = ", ".join(job.names[0] for job in likeliest)
+        listed = _listed(job.names[0] for job in likeliest)
         raise InputError(f"{path} has several jobs with unlike limits: {listed}", f"name one: {path}:{first.names[0]}")
     if len(jobs) == 1:
         return first.target
     note = f"{first.names[0]} is taken to be the job in {path}; name another as {path}:NAME"
     return replace(first.target, notes=(note, *first.target.notes))
+
+
+def _listed(names: Iterable[str]) -> str:
+    listed = list(names)
+    more = len(listed) - _MOST_LISTED
+    return ", ".join(listed) if more <= 0 else f"{', '.join(listed[:_MOST_LISTED])} and {more:,} more"
 
 
 def _sizes(target: Target) -> list[set[int | None]]:

@@ -1,88 +1,166 @@
-"""The #SBATCH lines of a Slurm script."""
+"""A Slurm script: its #SBATCH lines, and the step that trains."""
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import re
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from mmaptool.errors import InputError
 from mmaptool.machine.system.facts import Allocation, Launch, Setting, Target
-from mmaptool.machine.targets.launchers import Node, launches
-from mmaptool.units import parse_size
+from mmaptool.machine.targets import scripts
+from mmaptool.machine.targets.candidates import TRAINING
+from mmaptool.machine.targets.launchers import OWN_OPTIONS, Node, launches
+from mmaptool.machine.targets.scripts import Command
+from mmaptool.machine.targets.slurm_options import (
+    MEMORY,
+    Options,
+    cores_of_a_task,
+    memory_of,
+    node_of,
+    read_options,
+    variables_of,
+)
 
-_OPTION = re.compile(r"""(?<!\S)(?:(--[\w-]+)(?:=|\s+(?!-)|\b)|(-[a-zA-Z])\s*)("[^"]*"|'[^']*'|\S*)""")
-_SHORT = {
-    "-c": "--cpus-per-task",
-    "-n": "--ntasks",
-    "-N": "--nodes",
-    "-G": "--gpus",
-    "--tasks-per-node": "--ntasks-per-node",
-}
-_MEMORY: tuple[Literal["--mem", "--mem-per-cpu", "--mem-per-gpu"], ...] = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
+_SRUN = re.compile(rf"(?<![\w.-])srun(?=\s+\S)({OWN_OPTIONS})")
+_RUNS_A_PROGRAM = re.compile(rf"(?:\w+=\S*\s+|time\s+)*\S*{scripts.PROGRAM}")
+_MOST_PARTS = 128  # of a heterogeneous job, in Slurm
 
 
-class _Directive(NamedTuple):
-    value: str
-    place: str
+@dataclass(frozen=True)
+class _Step:
+    """A command, in one part of the job. Only a heterogeneous job has several parts. `options` are those of srun."""
+
+    command: Command
+    part: int
+    options: Options
+    is_program: bool = True
 
 
 def read(path: str, text: str) -> Target:
-    options, notes = _directives(path, text)
-    if not options:
+    parts, notes = _directives(path, text)
+    if not any(parts):
         hint = "put them at the start of their lines, above the first command; or give --memory"
         raise InputError(f"{path} has no #SBATCH line that sbatch would read", hint)
-    cpus, node = _counts_on_a_node(options)
-    asked = [name for name in _MEMORY if name in options]
-    if len(asked) > 1:
-        raise InputError(f"{path} has both {asked[0]} and {asked[1]}, which sbatch refuses", "keep one of them")
-    memory, slurm = Setting(None, f"{path} line 2: add `#SBATCH --mem=SIZE`"), None
-    for name in asked:
-        (value, place), count = options[name], {"--mem-per-cpu": cpus, "--mem-per-gpu": node.gpus}.get(name) or 1
-        edit = f"{place}: change it to `#SBATCH {name}=SIZE`"
-        size = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)(?:([kmgt])i?b?)?", value.lower())
-        total = parse_size(size[1] + (size[2] or "m")) * count if size else 0
-        problem = None if size else f"{place}: expected a size like 16G, found {value!r}; sbatch expands no variables"
-        memory, slurm = Setting(total or None, edit, problem), Allocation(total, name, count)
-    started = (
-        *launches(text, lambda offset: f"{path} line {text.count(chr(10), 0, offset) + 1}", node),
-        Launch(node.tasks, f"it asks for {node.tasks} tasks on a node"),
+    line_ends = [match.start() for match in re.finditer("\n", text)]
+    script = scripts.commands(
+        text, lambda offset: f"{path} line {bisect.bisect_left(line_ends, offset) + 1}", variables_of(parts[0])
     )
-    has_cores = "--exclusive" not in options and ("--cpus-per-task" in options or "--cpus-per-gpu" in options)
-    cores = cpus if has_cores else None
-    return Target(path, "slurm", (memory,), (), node.gpus, None, slurm, tuple(notes), started, cores)
+    nodes = [node_of(part) for part in parts]
+    steps = [step for command in script for step in _steps(command, len(parts))]
+    training = _training(steps, nodes)
+    numbers = sorted({step.part for step in training})
+    if len(parts) > 1:
+        notes.append(f"the training is taken to run in --het-group={','.join(map(str, numbers))} of {path}")
+    limits = [limit for step in training for limit in _limits(step, parts[step.part], nodes[step.part])]
+    memory, slurm = _binding(limits, path)
+    started: list[Launch] = []
+    for number in numbers:
+        started += launches((step.command for step in steps if step.part == number), nodes[number])
+        started.append(Launch(nodes[number].tasks, f"it asks for {nodes[number].tasks} tasks on a node"))
+    open_files, edit = scripts.open_files(script) or (None, f"{path}: add `ulimit -n SIZE` above its commands")
+    return Target(
+        path,
+        "slurm",
+        memory,
+        gpus=max(nodes[number].gpus for number in numbers),
+        open_files=open_files,
+        open_files_edit=edit,
+        slurm=slurm,
+        notes=tuple(notes),
+        launches=tuple(started),
+        cpus=max(nodes[number].cores if _has_cores(parts[number]) else 0 for number in numbers) or None,
+    )
 
 
-def _directives(path: str, text: str) -> tuple[dict[str, _Directive], list[str]]:
-    """sbatch stops reading at the first command, and takes the last of a repeated option."""
-    options, notes, has_begun = {}, [], False
+def _directives(path: str, text: str) -> tuple[list[Options], list[str]]:
+    """Return the options of each part, and notes. sbatch stops reading at the first command."""
+    parts: list[Options] = [{}]
+    notes, has_begun = [], False
     for number, line in enumerate(text.split("\n"), 1):
         if re.match(r"\s*#SBATCH\s", line) and (has_begun or not line.startswith("#")):
             if "--mem" in line:
                 notes.append(f"sbatch ignores line {number} of {path}: it is indented, or comes after a command")
         elif line.startswith("#SBATCH"):
-            for long, short, value in _OPTION.findall(re.sub(r"\s#.*", "", line)):
-                options[_SHORT.get(long or short, long)] = _Directive(value.strip("\"'"), f"{path} line {number}")
+            if re.match(r"#SBATCH\s+(?i:hetjob|packjob)(?!\S)", line):
+                parts.append({})
+            parts[-1] |= read_options(re.sub(r"\s#.*", "", line), f"{path} line {number}", "#SBATCH ")
         has_begun = has_begun or line.strip()[:1] not in ("", "#")
-    return options, notes
+    if len(parts) > _MOST_PARTS:
+        raise InputError(f"{path} has {len(parts):,} parts, and sbatch takes {_MOST_PARTS}", "give the job's own file")
+    for earlier, part in itertools.pairwise(parts):
+        if "--mem" in earlier and not any(name in part for name in MEMORY):
+            part["--mem"] = earlier["--mem"]  # of the options that matter here, sbatch carries over only this one
+    return parts, notes
 
 
-def _counts_on_a_node(options: dict[str, _Directive]) -> tuple[int, Node]:
-    """Its CPUs, and the rest. Where they do not divide among the nodes, the fewest CPUs and GPUs and the most tasks."""
+def _steps(command: Command, part_count: int) -> Iterator[_Step]:
+    """The script itself runs in the first part. In srun's line, each `:` moves on to the next."""
+    srun = _SRUN.search(command.text)
+    if not srun:
+        yield _Step(command, 0, {}, is_program=bool(_RUNS_A_PROGRAM.match(command.text)))
+        return
+    first, *others = command.text[srun.start() :].split(" : ")
+    for position, text in enumerate([first, *(f"srun {other}" for other in others)]):
+        own = _SRUN.match(text)
+        options = read_options(own[1] if own else "", command.place)
+        for part in _parts_named(options, position, part_count):
+            yield _Step(command._replace(text=text), part, options)
 
-    def count(name: str, pattern: str = r"^(?:[\w.-]+:)?(\d{1,9})\b") -> int:
-        found = re.search(pattern, options[name].value) if name in options else None
-        return int(found[1] or 1) if found else 0
 
-    nodes = count("--nodes") or 1
-    gpus = count("--gpus-per-node") or count("--gres", r"\bgpu(?::[^,]*?)??(?::(\d{1,9}))?(?:,|$)")
-    gpus = gpus or count("--gpus") // nodes
-    per_node, total = count("--ntasks-per-node"), count("--ntasks")
-    tasks, most = (
-        min(filter(None, (per_node, share)), default=count("--ntasks-per-gpu") * gpus or 1)
-        for share in (total // nodes, -(-total // nodes))
-    )
-    gpus = gpus or count("--gpus-per-task") * tasks
-    nodes = max(nodes, -(-total // most))
-    counts = {"NTASKS": total or most * nodes, "NTASKS_PER_NODE": most, "NNODES": nodes, "JOB_NUM_NODES": nodes}
-    node = Node(gpus, {f"SLURM_{name}": str(value) for name, value in counts.items()}, most, nodes)
-    return count("--cpus-per-gpu") * gpus or tasks * (count("--cpus-per-task") or 1), node
+def _parts_named(options: Options, default: int, count: int) -> list[int]:
+    """Where `--het-group` cannot be read, it may be any."""
+    if "--het-group" not in options:
+        return [min(default, count - 1)]
+    value = options["--het-group"].value
+    ranges = [] if "$" in value else re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", value)
+    named = [part for part in range(count) if any(int(low) <= part <= int(high or low) for low, high in ranges)]
+    return named or list(range(count))
+
+
+def _training(steps: list[_Step], nodes: list[Node]) -> list[_Step]:
+    """Return the likeliest step, and any that are as likely. Without any, each part stands for one."""
+
+    def likeness(step: _Step) -> tuple[bool, bool]:
+        return bool(nodes[step.part].gpus), bool(TRAINING.search(step.command.text))
+
+    programs = [step for step in steps if step.is_program]
+    programs = programs or [_Step(Command("", "", "", ""), part, {}) for part in range(len(nodes))]
+    best = max(map(likeness, programs))
+    return [step for step in programs if likeness(step) == best]
+
+
+def _limits(step: _Step, part: Options, node: Node) -> Iterator[tuple[Setting, Allocation] | None]:
+    """Yield the part's limit, or None if it has none, and then the step's own."""
+    yield memory_of(part, node)
+    # A variable that Slurm sets only repeats what the job has.
+    own = {name: option for name, option in step.options.items() if "SLURM_" not in option.value}
+    used = node
+    if cores_of_a_task(own) or "--exact" in own or "--exclusive" in own:  # else a step has all of the job's cores
+        used = replace(node, cores=min(node_of(part | own).cores, node.cores))
+    if own.keys() & {"--gres", "--gpus", "--gpus-per-node"}:
+        used = replace(used, gpus=min(node_of(own).gpus, node.gpus) or node.gpus)
+    limit = memory_of(own, used) or memory_of(part, used)
+    if limit and (limit[0].size or limit[0].problem):  # to a step, 0 is all of the job's
+        yield limit
+
+
+def _binding(
+    limits: list[tuple[Setting, Allocation] | None], path: str
+) -> tuple[tuple[Setting, ...], Allocation | None]:
+    """Return the least setting of each line, and the allocation that is the least of all."""
+    known = sorted(filter(None, limits), key=lambda limit: limit[0].size or 2**64)
+    by_line: dict[str, Setting] = {}
+    for setting, _ in known:
+        by_line.setdefault(setting.edit, setting)
+    settings = list(by_line.values())
+    if None in limits:
+        settings.append(Setting(None, f"{path} line 2: add `#SBATCH --mem=SIZE`"))
+    return tuple(settings), known[0][1] if known else None
+
+
+def _has_cores(options: Options) -> bool:
+    """Without a count, many clusters give out whole nodes."""
+    return "--exclusive" not in options and bool(cores_of_a_task(options) or "--cpus-per-gpu" in options)

@@ -80,17 +80,6 @@ def service(*lines):
     return "services:\n  app:\n" + textwrap.indent("\n".join(lines), "    ")
 
 
-@pytest.fixture
-def plan_for(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def planned(text, name="job", **keywords):
-        (tmp_path / "job").write_bytes(text.encode() if isinstance(text, str) else text)
-        return plan(**{**SMALL, "target": name, **keywords})
-
-    return planned
-
-
 FILES = {
     "no volume": (POD, 8 * GiB, 64 * MiB),
     "a volume": (POD_WITH_SHM, 8 * GiB, GiB),
@@ -347,7 +336,7 @@ def test_gpus_that_a_pod_asks_for_are_counted(plan_for):
         ("#SBATCH --mem=1G --mem-per-cpu=1G", "sbatch refuses"),
         ("#!/bin/sh\nset -e\n#SBATCH --mem=1G", "no #SBATCH line that sbatch would read"),
         ("!!python/object/apply:os.mkdir [ran]", "no pod, no service"),
-        ("kind: Pod\nspec: &a {a: *a, <<: *a}", "no pod, no service"),
+        ("kind: Pod\nspec: &a {a: *a, <<: *a}", "names no value"),
         ("[" * 5000, "not YAML"),
         (b"\x93NUMPY\x01\x00", "not YAML"),
         ("", "no pod, no service"),

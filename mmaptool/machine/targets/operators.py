@@ -1,0 +1,133 @@
+"""The pods that an object becomes, with what its operator adds to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from mmaptool.machine.targets.candidates import command_line
+from mmaptool.machine.targets.devices import Objects, gpus_of
+from mmaptool.machine.targets.nodes import YamlNode, first_of
+from mmaptool.machine.targets.pods import Container, containers_of, mounting_shm, volumes_of
+
+# The controllers of these add nothing that bears on memory.
+_PLAIN = {"Pod", "Job", "CronJob", "Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "ReplicationController"}
+_PLAIN |= {"JobSet", "LeaderWorkerSet", "TFJob", "XGBoostJob", "PaddleJob", "JAXJob"}
+_RUNTIMES = ("ClusterTrainingRuntime", "TrainingRuntime")
+_ROLE = "template metadata labels trainer.kubeflow.org/trainjob-ancestor-step"
+_PROCESSES = "PET_NPROC_PER_NODE"  # torchrun's default for --nproc-per-node
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`pods` has the containers of each kind of replica.
+
+    `processes` is how many start on each, whatever its command, with the place that says so. Under MPI the launcher's
+    own count is of all the nodes, so there the commands are not read. `open_files` is a limit that the operator sets.
+    """
+
+    pods: list[list[Container]]
+    processes: tuple[str, str] | None = None
+    is_mpi: bool = False
+    open_files: tuple[int, str] | None = None
+    notes: tuple[str, ...] = ()
+
+
+def workload_of(manifest: YamlNode, objects: Objects) -> Workload:
+    kind, spec = manifest["kind"].text, manifest["spec"]
+    if kind == "TrainJob":
+        return _train_job(spec, runtime_of(manifest, objects)["spec"], objects)
+    if kind in _RUNTIMES:
+        return _train_job(YamlNode(spec.path, spec.line), spec, objects)
+    if kind in ("RayCluster", "RayJob", "RayService"):
+        return _ray_cluster(spec["rayClusterSpec"] or spec["rayClusterConfig"] or spec)
+    pods = [containers_of(pod) for pod in _pods(spec)]
+    if kind == "MPIJob":
+        return Workload(pods, (spec["slotsPerWorker"].text or "1", spec["slotsPerWorker"].place), is_mpi=True)
+    if kind == "PyTorchJob":
+        given = spec["nprocPerNode"] or spec["elasticPolicy nProcPerNode"]
+        pods = [[replace(each, variables={_PROCESSES: given.text or "auto"}) for each in pod] for pod in pods]
+        return Workload(pods, (given.text, given.place) if given else None)
+    if kind in _PLAIN:
+        return Workload(pods)
+    doubt = f"the operator of a {kind} may mount one of its own"
+    note = f"what the operator of a {kind} adds to its pods is not known; a running pod's manifest shows it"
+    return Workload([[replace(each, shm_doubt=doubt) for each in pod] for pod in pods], notes=(note,))
+
+
+def _pods(spec: YamlNode) -> Iterator[YamlNode]:
+    """Each kind keeps its templates somewhere else, so they are known by their containers."""
+    pending = [spec]
+    while pending:
+        node = pending.pop()
+        if any(container.entries for container in node["containers"].items):
+            yield node
+        else:
+            pending += reversed(node.children)
+
+
+def _ray_cluster(spec: YamlNode) -> Workload:
+    """KubeRay runs Ray in the first container, and mounts a /dev/shm there unless the object store is elsewhere."""
+    pods = []
+    for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"].items):
+        gets_shm = not group["rayStartParams plasma-directory"]
+        pods += [[replace(first, gets_shm=gets_shm)] for first in containers_of(group["template spec"])[:1]]
+    variable = "RAY_START_ULIMIT_OPEN_FILES"
+    given = [first.environment.get(variable, "") for [first] in pods]
+    count = min((int(text) if text.isdecimal() and len(text) < 10 else 65536 for text in given), default=65536)
+    edit = f"{spec.place}: set {variable}=SIZE in the env of each Ray container"
+    note = "Ray's own processes and object store are not counted; they share the memory limit and /dev/shm"
+    return Workload(pods, open_files=(count, edit), notes=(note,))
+
+
+def runtime_of(manifest: YamlNode, objects: Objects) -> YamlNode:
+    """Return the runtime that a TrainJob names, which is absent if it is not in the file."""
+    reference = manifest["spec runtimeRef"]
+    key = reference["kind"].text or _RUNTIMES[0], reference["name"].text
+    return objects.get(key, YamlNode(reference.path, reference.line))
+
+
+def _train_job(job: YamlNode, runtime: YamlNode, objects: Objects) -> Workload:
+    """Kubeflow Trainer lays a job's `trainer` and its patches over the runtime's container `node`."""
+    replicas = runtime["template spec replicatedJobs"]
+    trainers = [each for each in replicas.items if each[_ROLE].text == "trainer"]
+    replica = first_of([replicas.named("node"), *trainers, *replicas.items], replicas)
+    pod = replica["template spec template spec"]
+    own = first_of([pod["containers"].named("node"), *pod["containers"].items], pod)
+    patches = list(_patches(job, replica["name"].text or "node"))[::-1]
+    patched = [patch["containers"].named(own["name"].text or "node") for patch in patches]
+    trainer = job["trainer"]
+    resources = (trainer["resourcesPerNode"], own["resources"]) if job else (own["resources"],)
+    layers = (trainer, *patched, own) if job else (own,)
+    container = Container(pod, layers, resources, volumes_of(*patches, pod))
+    notes: tuple[str, ...] = ()
+    if not runtime:
+        doubt = "its runtime, which is not in the file, may mount one"
+        container = replace(container, shm_doubt=doubt, mount_edit=mounting_shm("in its runtime"))
+        notes = (f"the runtime of {job.place} is not in the file; to have it read, add it as another document",)
+
+    given = trainer["numProcPerNode"] or runtime["mlPolicy torch numProcPerNode"]
+    gpus = gpus_of(container, objects).number
+    if runtime["mlPolicy mpi"]:
+        slots = runtime["mlPolicy mpi numProcPerNode"]
+        count = given.text or (str(gpus or 1) if slots.text in ("", "1") else slots.text)
+        return Workload([[container]], (count, (given or slots).place), is_mpi=True, notes=notes)
+    if runtime and not runtime["mlPolicy torch"]:
+        return Workload([[container]])
+    count = given.text
+    if count in ("", "auto"):
+        count = str(gpus or container.cores("requests", "limits") or 1)
+    container = replace(container, variables={_PROCESSES: count})
+    # A script that Python runs itself is one process. Any other command is taken to lead to the runtime's launcher.
+    is_alone = not given and command_line(container.__getitem__).startswith("python")
+    processes = None if is_alone else (count, first_of([given, trainer, own], job).place)
+    return Workload([[container]], processes, notes=notes)
+
+
+def _patches(job: YamlNode, replica: str) -> Iterator[YamlNode]:
+    """Yield the patches for that replica's pod, in the words of any release. The later override."""
+    for override in (*job["podSpecOverrides"].items, *job["podTemplateOverrides"].items):
+        if override["targetJobs"].named(replica):
+            yield override["spec"] or override
+    for patch in job["runtimePatches"].items:
+        yield patch["trainingRuntimeSpec template spec replicatedJobs"].named(replica)["template spec template spec"]
