@@ -13,7 +13,7 @@ from mmaptool.diagnosis.logs.text import read_blocks
 from mmaptool.diagnosis.logs.wording import Rule, Weight
 from mmaptool.findings import Code, Fix
 from mmaptool.machine.limits.codes import CODES
-from mmaptool.machine.limits.fixes import fixes_for
+from mmaptool.machine.limits.fixes import fixes_for, memory_limit
 from mmaptool.machine.limits.room import describe_room
 from mmaptool.machine.system.facts import Host
 from mmaptool.units import GiB
@@ -21,6 +21,11 @@ from mmaptool.units import GiB
 Certainty = Literal["stated", "likely", "possible"]
 
 _OUT_OF_ORDER = 50  # lines
+_LARGE_REQUEST = 4 * GiB
+_SHARE_ONCE = Fix(
+    "make the tensor with mmaptool.torch.shared_tensor, or an array with mmaptool.shared_array, and fill it in place: "
+    "it is then held once, and outside /dev/shm"
+)
 
 # Processes write out of order, so these pairs rank by what brings about what, not by line.
 _FOLLOWS_FROM = {
@@ -62,6 +67,11 @@ class Cause:
         return next((item.bytes for item in self.evidence if item.bytes), None)
 
     @property
+    def is_sharing(self) -> bool:
+        """Whether memory ran out while data was put in shared memory, as by `share_memory_()`."""
+        return self.code in (Code.COMMIT_LIMIT, Code.SHM_FULL) and any(item.first.is_sharing for item in self.evidence)
+
+    @property
     def is_warning(self) -> bool:
         return self.evidence[0].first.weight == Weight.WARNING
 
@@ -96,11 +106,26 @@ def explain(log: io.BufferedReader | str, host: Host, *, name: str = "the log", 
     evidence = _merge(search(place.reading([log] if isinstance(log, str) else read_blocks(log, name))))
     causes = _rank_causes(evidence)
     for cause in causes:
-        # A small request was only the last straw, and says nothing of the whole need.
-        needed = cause.bytes if (cause.bytes or 0) > 4 * GiB and cause.code != Code.MAP_COUNT else None
+        where = _where(cause.code, host if ran_there else None, place)
         cause.host_limit = describe_room(cause.code, host)
-        cause.fixes = fixes_for(cause.code, _where(cause.code, host if ran_there else None, place), needed)
+        cause.fixes = fixes_for(cause.code, where, _least_need(cause, where))
+        if cause.is_sharing:
+            cause.fixes = (_SHARE_ONCE, *cause.fixes)
     return Explanation(tuple(causes), tuple(item for item in evidence if item.first.weight == Weight.LEAD))
+
+
+def _least_need(cause: Cause, host: Host | None) -> int | None:
+    """Return what the log shows that the job needs. A small request was only the last straw, and shows nothing."""
+    needed, large = cause.bytes or 0, _LARGE_REQUEST
+    if cause.code == Code.COMMIT_LIMIT and cause.is_sharing:
+        return None  # the data is held twice, and perhaps only a part of it was asked for
+    if cause.code == Code.SHM_FULL:
+        needed = max(needed, *(2 * (item.first.shm_limit or 0) for item in cause.evidence))
+        limit = memory_limit(host) if host else None
+        if limit and needed <= large:
+            # The usual fix is at most half of the limit, which must hold several requests of this size.
+            needed, large = min(4 * needed, 2 * large), limit // 2
+    return needed if needed > large and cause.code != Code.MAP_COUNT else None
 
 
 def _where(code: Code, host: Host | None, place: Place) -> Host | None:

@@ -1,14 +1,11 @@
-"""The known errors, and how they state a size.
+"""The known errors.
 
 The first rule that matches a message takes it, so the particular come before the general.
 """
 
 from __future__ import annotations
 
-import math
-import re
-
-from mmaptool.diagnosis.logs.wording import Rule, Weight, condition
+from mmaptool.diagnosis.logs.wording import Rule, Weight
 from mmaptool.findings import Code
 
 SHM, COMMIT, KILL, REFUSED = Code.SHM_FULL, Code.COMMIT_LIMIT, Code.HOST_OOM_KILL, Code.HOST_ALLOC_REFUSED
@@ -24,12 +21,14 @@ CUDA_OOM = (
     "{cuda error out of memory|cuda runtime error (2)|cudaErrorMemoryAllocation|hip error out of memory"
     "|cuda failure out of memory|cuda failure 2 out of memory}"
 )
+ONEAPI_OR_VULKAN = "{UR_RESULT|ZE_RESULT|PI|VK}_ERROR"
 
 IN_SHM = (
     r"/dev/shm|/torch_\d|/psm_|shm_open|shared_?memory|semlock|synchronize\.py|posix_fallocate.*nccl|nccl.*fallocate"
 )
 IN_PICKLING = r"forkingpickler|reduction\.(py|dump|pickle)|from_parent|to_child|popen_(spawn|forkserver)"
 IN_PICKLING += r"|pickler\.dump|cloudpickle|_dill\.py"
+IN_SAVING = r"torch[/\\]serialization\.py"  # torch.save pickles too, and for no worker
 IN_PINNING = r"pin_memory(\(|=true|\.py)|pinned_?mem|host_?alloc|mallochost|hostregister|pin memory thread"
 ON_A_GPU = r"(cuda|gpu|cudnn|nvidia|vulkan|rocm)"
 ON_WINDOWS = r"[a-z]:\\|\\site-packages\\"
@@ -79,7 +78,7 @@ RULES = (
          "CL_MEM_OBJECT_ALLOCATION_FAILURE", "kIOGPUCommandBufferCallbackErrorOutOfMemory",
          "not enough GPU video memory", "allocation on device # would exceed", "error: allocation on device",
          "cuMemAlloc failed: out of memory", "no available memory for the cache blocks", "out of memory error on GPU",
-         "error: invalid buffer size: #",
+         "error: invalid buffer size: #", ONEAPI_OR_VULKAN + "_{OUT_OF_DEVICE_MEMORY|MEM_OBJECT_ALLOCATION_FAILURE}",
          "{attempting to|failed to} {allocate|reserve} * {hbm|on device|device memory}",
          "dst tensor is not initialized", "failed to allocate memory for requested buffer",
          "ResourceExhaustedError* failed to allocate memory"),
@@ -133,7 +132,7 @@ RULES = (
     Rule(PICKLED, "cannot serialize a {bytes object|string} larger than 4",
          "serializing a {bytes object|string} larger than 4"),
     Rule(PICKLED, "reason: 'MemoryError(", "could not serialize object: MemoryError", "^MemoryError when serializing"),
-    Rule(PICKLED, MEMORY_ERROR, "unable to allocate #", when=IN_PICKLING),
+    Rule(PICKLED, MEMORY_ERROR, "unable to allocate #", when=IN_PICKLING, unless=IN_SAVING),
     Rule(PICKLED, "'i' format requires -2147483648 <= number", unless=r"pack\((?!.!i)"),
     Rule(PICKLED, "pickle data was truncated", "errno 22] invalid argument", when=IN_PICKLING, weight=SYMPTOM),
     Rule(SHORT, "pickle data was truncated", "EOFError: ran out of input", when=r"(pickle|torch|module)\.load\(",
@@ -191,6 +190,7 @@ RULES = (
          "(-4:insufficient memory)", "C error: out of memory", "error: could not allocate # bytes",
          "{code|status} 0xC0000017", "OutOfMemoryError: {Java heap space|GC overhead}",
          "JavaScript heap out of memory"),
+    Rule((REFUSED, GPU), ONEAPI_OR_VULKAN + "_OUT_OF_HOST_MEMORY"),
     Rule((REFUSED, ADDRESSES), MEMORY_ERROR, "memory allocation still failed", "fatal error: runtime: out of memory"),
     Rule((REFUSED, ADDRESSES, MAPS), ENOMEM, unless="static tls"),
     Rule((REFUSED, GPU), "^out of memory$", "OutOfMemoryError:", "ran out of memory", "(out of memory)",
@@ -215,12 +215,14 @@ RULES = (
     Rule(SHORT, "magic bytes not found in footer", "size of available data is not a multiple of", weight=SYMPTOM),
     Rule(DISK, "not enough free {disk |}space to", "disk quota exceeded", "error: disk full", "failed: disk full",
          "errno 122]", "os error 122)", "WinError {112|39}]", "not enough space on the disk",
-         "error: # requested and # written", "PytorchStreamWriter failed writing file", "unexpected pos # vs #",
+         "error: # requested and # written", "PytorchStreamWriter failed writing file",
          "low on resource: ephemeral-storage", "ephemeral local storage usage exceeds", "error: not enough disk space",
          "database or disk is full", "kind: StorageFull", unless=OTHER_TABLES),
     Rule(DISK, ENOSPC, when=r"device\W*(/|[a-z]:\\|\.+/|\w+[/.]\w)|file write failed",
          unless=OTHER_TABLES + "|pymp-|joblib"),
     Rule((DISK, SHM), ENOSPC, unless=OTHER_TABLES),
+    # torch.save says this as it closes a file that any error left unfinished.
+    Rule((DISK, REFUSED), "unexpected pos # vs #", weight=SYMPTOM),
     Rule(DISK, "write(): fd # failed with input/output error", "problem writing element # to file", weight=SYMPTOM),
 
     # Deaths that give no reason
@@ -231,53 +233,3 @@ RULES = (
     Rule(SHM, "errno 27] file too large", weight=Weight.HINT),
 )
 # fmt: on
-
-
-_NUMBER = r"(?P<number>\d[\d,\x20]{0,30}(?:\.[\d\x20]{0,8})?)"
-_UNIT = r"(?P<unit>b|[kmgtpe](?:i?b|(?![a-z])))"
-
-# Exact figures come before rounded ones.
-_REQUESTS = [
-    condition(pattern)
-    for pattern in (
-        rf"allocate [\d.]+ [kmgt]i?b? \( (?:rounded to)? {_NUMBER} (?:bytes|b)? \)",
-        rf"(?:allocate|allocating|alloc|mmap|mlock|write|reserve) (?:memory|request for)? {_NUMBER} -? {_UNIT}",
-        rf"(?:allocation of|pinned memory \(|invalid buffer size:|requested:?|request is for) {_NUMBER} {_UNIT}",
-        rf"vm_enough_memory: .{{0,60}}? bytes: {_NUMBER}",
-        rf"(?:extend|resize) \S{{1,80}}? to {_NUMBER} {_UNIT}",
-        rf"(?:alloc|vector|buffer|memory) of size:? {_NUMBER} {_UNIT}?",
-        rf"(?:segment \S{{1,80}}? \(size|to the right size:) {_NUMBER}",
-        rf"(?:mmap|memory) .{{0,120}}? \( (?:length|size) = {_NUMBER} \)",
-        rf"allocate \S{{1,40}}? {_NUMBER} {_UNIT} (?:of)? pinned",
-    )
-]
-_ARRAY = condition(
-    r"with shape [(\[] (?P<shape>[\d,\x20]{1,200}) [)\]] and (?:data)? type (?P<type>[<>|]?[a-z]{1,12}[\d\x20]{0,4})"
-)
-_ITEM_BYTES = {"bool": 1, "half": 2, "floaton": 4, "double": 8, "object": 8}  # TensorFlow's `float on /job:...`
-
-
-def requested_bytes(message: str) -> int | None:
-    """What a failed call asked for, from its squeezed message."""
-    if size := _array_bytes(message):
-        return size
-    for request in _REQUESTS:
-        if match := request.search(message):
-            digits = re.sub("[, ]", "", match["number"])
-            # Allocators that print MB or G mean powers of 1024.
-            power = "bkmgtpe".index((match.groupdict().get("unit") or "b")[0])
-            return round((float(digits) if "." in digits else int(digits)) * 1024**power) or None
-    return None
-
-
-def _array_bytes(message: str) -> int | None:
-    """numpy rounds the size to three digits, and older releases and TensorFlow print none; the shape is exact."""
-    match = _ARRAY.search(message)
-    if not match:
-        return None
-    name = match["type"].replace(" ", "")
-    sizes = [size for known, size in _ITEM_BYTES.items() if name.startswith(known)]
-    if bits := re.match(r"(?:u?int|b?float|complex)(8|16|32|64|128)", name):
-        sizes = [int(bits[1]) // 8]
-    dimensions = [int(word) for word in match["shape"].replace(" ", "").split(",") if word]
-    return math.prod(dimensions) * sizes[0] if sizes else None

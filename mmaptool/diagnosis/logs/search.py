@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mmaptool.diagnosis.logs.rules import RULES, requested_bytes
+from mmaptool.diagnosis.logs.rules import RULES
+from mmaptool.diagnosis.logs.sizes import requested_bytes, shm_limit
 from mmaptool.diagnosis.logs.text import split_rows
 from mmaptool.diagnosis.logs.wording import Rule, Weight, Wording, condition, letters, squeeze
 
@@ -33,14 +34,20 @@ _NO_EVENT = condition(
     r"|(?:^|\W)(?:no|without)$|[a-z]_$|except(?!ion)[\w.(,]*$"
 )
 _SURVIVED = condition(r"warning(?!evicted|oom|systemoom)|retrying|skipping batch|falling back")
+_SHARING = condition(r"share_memory_|_share_(?:fd|filename)_cpu_|shared file mapping|shared_memory\.py|tagname=")
+_SENDING_A_BATCH = condition(r"collate|queues\.py|worker\.py|dataloader worker")
 
 
 class Match(NamedTuple):
+    """It `is_sharing` if it came while data was put in shared memory, other than a batch."""
+
     rule: Rule
     weight: Weight
     line: int
     quote: str
     bytes: int | None
+    shm_limit: int | None
+    is_sharing: bool
 
 
 def search(blocks: Iterable[str]) -> Iterator[Match]:
@@ -99,8 +106,16 @@ class _Page:
                     taken.update(dict.fromkeys(rows, rule))
                     size = requested_bytes(self._squeezed(rows[0], stop)) or requested_bytes(message)
                     line, quote = self.rows[rows[0]].line, self._quote(rows, hit)
-                    found[rows[0]] = Match(rule, self._weight(rule, hit, rows[0]), line, quote, size)
+                    weight, limit = self._weight(rule, hit, rows[0]), shm_limit(message + below)
+                    found[rows[0]] = Match(rule, weight, line, quote, size, limit, self._is_sharing(rows))
         return [found[index] for index in sorted(found) if index in self.own]
+
+    def _is_sharing(self, rows: range) -> bool:
+        # A whole traceback is searched, since the call is many frames above the error.
+        start = self.starts[max(0, rows.start - _TRACEBACK_ROWS)]
+        above = self.text[max(start, self.starts[rows.start] - _MARGIN) : self.starts[rows.stop]]
+        frames = above.rpartition("traceback(mostrecentcalllast)")[2]
+        return bool(_SHARING.search(frames)) and not _SENDING_A_BATCH.search(frames)
 
     def _weight(self, rule: Rule, hit: re.Match[str], row: int) -> Weight:
         survived = _SURVIVED.search(self.rows[row].prefix.lower() + self._lead_in(hit, row))

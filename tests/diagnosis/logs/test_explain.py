@@ -3,6 +3,7 @@ import gzip
 import json
 import lzma
 import random
+import re
 import tempfile
 import textwrap
 import tracemalloc
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 from mmaptool.diagnosis.logs.rules import RULES
 from mmaptool.findings import Code
+from mmaptool.units import GiB, parse_size
 from tests.support import ROOT, cli, cli_json, invoke, invoke_json
 
 GPU_OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.50 GiB. GPU 0 has a total capacity of 8 GiB"
@@ -332,3 +334,83 @@ def test_all_of_a_node_is_not_a_limit_of_nothing(tmp_path):
     found = invoke_json("explain", tmp_path / "log", "--target", tmp_path / "job.sh")["findings"][0]
     assert found["host_limit"] is None
     assert "use a node with more" in found["fixes"][0]["text"]
+
+
+@pytest.mark.parametrize(
+    ("message", "code"),
+    [
+        ("RuntimeError: Native API failed. Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)", "gpu-oom"),
+        ("zeMemAllocDevice: ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY", "gpu-oom"),
+        ("Native API returns: -4 (PI_ERROR_MEM_OBJECT_ALLOCATION_FAILURE)", "gpu-oom"),
+        ("vkAllocateMemory: VK_ERROR_OUT_OF_DEVICE_MEMORY", "gpu-oom"),
+        ("level_zero backend failed with error: 38 (UR_RESULT_ERROR_OUT_OF_HOST_MEMORY)", "host-alloc-refused"),
+    ],
+)
+def test_the_constants_of_other_gpu_runtimes(message, code):
+    assert codes(buried(message))[0] == code
+
+
+@pytest.mark.parametrize(
+    ("message", "least"),
+    [
+        ("ValueError: The configured object store size (10.24 GB) exceeds /dev/shm size (8.0 GB).", 10.24e9),
+        ("/dev/shm has only 67108864 bytes available. Increase it by passing '--shm-size=30.5gb'", 30.5 * GiB),
+        ("WARNING: using /tmp because /dev/shm has only 17179869184 bytes available.", 16 * GiB),
+        ('Usage of EmptyDir volume "dshm" exceeds the limit "16Gi".', 16 * GiB),
+    ],
+)
+def test_shm_is_made_larger_than_the_log_shows_it(message, least):
+    assert least < parse_size(findings(buried(message))[0]["fixes"][0]["text"].split()[-1].split("=")[-1].strip("i}"))
+
+
+@pytest.mark.parametrize(
+    ("volume", "message", "sizes"),
+    [
+        ("64Mi", SHM_WRITE, ["1Gi"]),
+        ("1Gi", SHM_WRITE, ["8Gi", "9Gi"]),
+        ("64Mi", "ValueError: The configured object store size (10.24 GB) exceeds /dev/shm size", ["12Gi", "14Gi"]),
+        ("64Mi", "Error: failed to extend /dev/shm/nccl-a to 1073741824 bytes", ["5Gi", "7Gi"]),
+    ],
+)
+def test_a_pods_shm_is_never_made_larger_than_its_memory(tmp_path, volume, message, sizes):
+    (tmp_path / "log").write_text(message)
+    (tmp_path / "pod").write_text(
+        "kind: Pod\nspec:\n  containers:\n  - resources: {limits: {memory: 2Gi}}\n"
+        "    volumeMounts: [{name: shm, mountPath: /dev/shm}]\n"
+        f"  volumes: [{{name: shm, emptyDir: {{medium: Memory, sizeLimit: {volume}}}}}]"
+    )
+    fix = invoke_json("explain", tmp_path / "log", "--target", tmp_path / "pod")["findings"][0]["fixes"][0]["text"]
+    assert re.findall(r"`(\w+): (\w+)`", fix) == list(zip(["sizeLimit", "memory"], sizes, strict=False))
+
+
+UNFINISHED = "RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 704 vs 598"
+
+
+@pytest.mark.parametrize("call", ["pickler.dump(obj)", "zip_file.write_record(name, storage, num_bytes)"])
+def test_a_save_that_ran_out_of_ram_is_no_full_disk(call):
+    frame = f'  File "/env/torch/serialization.py", line 9, in _save\n    {call}\n'
+    found = findings(f"{frame}MemoryError\n\nDuring handling of the above exception:\n\n{UNFINISHED}")
+    assert [item["code"] for item in found if item["certainty"] != "possible"] == ["host-alloc-refused"]
+    assert "disk-full" not in [item["code"] for item in found]
+    assert codes(UNFINISHED)[0] == "disk-full"
+    assert codes(f"PytorchStreamWriter failed writing file data/0: file write failed\n{UNFINISHED}") == ["disk-full"]
+
+
+NO_MAPPING = "RuntimeError: Couldn't open shared file mapping: <torch_57_15>, error code: <1455>"
+
+
+@pytest.mark.parametrize("options", [[], ["--platform", "windows", "--memory", "192g"]])
+@pytest.mark.parametrize(
+    ("log", "is_shared"),
+    [
+        (f"    data.share_memory_()\n{NO_MAPPING}", True),
+        ("    self._mmap = mmap.mmap(-1, size, tagname=temp_name)\nOSError: [WinError 1455] The paging file", True),
+        (f'  File "C:\\torch\\utils\\data\\_utils\\collate.py", line 1, in collate_tensor_fn\n{NO_MAPPING}', False),
+    ],
+)
+def test_a_shared_tensor_gets_its_cure_first_and_no_guessed_pagefile(tmp_path, options, log, is_shared):
+    (tmp_path / "log").write_text(log)
+    fixes = [fix["text"] for fix in invoke_json("explain", tmp_path / "log", *options)["findings"][0]["fixes"]]
+    assert ("shared_tensor" in fixes[0]) == is_shared
+    [pagefile] = [fix for fix in fixes if "pagefile" in fix]
+    assert "mmaptool plan" in pagefile and not re.search(r"\d", pagefile)
