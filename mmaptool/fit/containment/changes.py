@@ -32,11 +32,12 @@ class Layer:
 
     root: str
     is_shadow: bool  # a shadow's folder has an entry for everything, and an overlay's only for what changed
-    began: int  # as `st_ctime_ns`; a real file that changed after this was someone else's doing
+    began: int  # as `st_ctime_ns`, before the layer was made; a later real file is someone else's
+    ready: int  # likewise, once it was made; an earlier copy in it is untouched
     noise: Sequence[str]  # folders whose changes are of no interest
 
     def changes(self, working_folder: str) -> FileChanges:
-        top = os.path.splitdrive(working_folder)[0] + os.sep
+        top = working_folder if sys.platform == "win32" else "/"  # there, nothing else has a shadow
         found: tuple[list[str], ...] = ([], [], [])
         for kind, path in self._compare_folder(top, self.is_shadow):
             is_inside = is_within(path, [working_folder])
@@ -60,7 +61,7 @@ class Layer:
             return
         now, before = _status(ours), _status(path)
         if now is None or stat.S_ISCHR(now.st_mode):  # an overlay marks a removal with a device
-            if before and (now or before.st_ctime_ns <= self.began):
+            if before and (now or before.st_ctime_ns < self.began):
                 yield _REMOVED, path
         elif stat.S_ISDIR(now.st_mode):
             if not before and not _names(ours):
@@ -68,7 +69,7 @@ class Layer:
             yield from self._compare_folder(path, is_complete)
         elif not before:
             yield _CREATED, path
-        elif now.st_ctime_ns >= self.began and _signature(ours, now) != _signature(path, before):
+        elif max(now.st_ctime_ns, now.st_mtime_ns) >= self.ready and _signature(ours, now) != _signature(path, before):
             yield _CHANGED, path
 
 

@@ -48,6 +48,8 @@ def enter(terms: Terms, canary: Canary, channel: socket.socket) -> None:
 
 
 def _serve(terms: Terms, child: int, listeners: list[int]) -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a script may signal its whole process group
+        signal.signal(number, signal.SIG_IGN)
     if listeners:
         threading.Thread(target=_answer_all, args=(terms, listeners[0]), daemon=True).start()
     pid, status = os.wait()

@@ -37,14 +37,14 @@ class Enclosure:
     def __init__(self, command: Sequence[str], scratch: Path, permissions: Permissions) -> None:
         self._permissions = permissions
         self._counters: list[int] = []
-        self._began = 0
+        self._began = self._ready = _file_time(str(scratch))
         write = [_allowed_folder(path) for path in permissions.write]
         canaries = [path for path in canary_places(scratch) if _suits_canary(path, write)]
         self.terms = Terms(
             shape=NONE,
             command=list(command),
             folder=os.getcwd(),
-            scratch=str(scratch),
+            scratch=os.path.realpath(scratch),
             write=write,
             network=permissions.network,
             canary=canaries[0] if canaries else "",
@@ -85,7 +85,7 @@ class Enclosure:
             terms, env = _shadowed(terms, env)
         if shape == DENY and not terms.network:
             env = {"PET_LOCAL_ADDR": "127.0.0.1", **env}  # or torchrun's ranks would need DNS to find this machine
-        self._began = _file_time(terms.scratch)
+        self._ready = _file_time(terms.scratch)
         if shape == NONE:
             return popen(terms.command, env=env, cwd=terms.folder)
         return self._launch(terms, popen, env)
@@ -119,7 +119,7 @@ class Enclosure:
         terms = self.terms
         noise = [path for path in caches.folders() if not is_within(terms.folder, [path])]
         noise += [terms.canary, terms.private_shm, *terms.writable]
-        layer = Layer(terms.layer, terms.shape != REDIRECT, self._began, noise)
+        layer = Layer(terms.layer, terms.shape != REDIRECT, self._began, self._ready, noise)
         refused = journal.read(terms.refusals)
         return {
             "containment": terms.shape,
@@ -133,7 +133,7 @@ def _shadowed(terms: Terms, env: Mapping[str, str]) -> tuple[Terms, dict[str, st
     try:
         return shadowing.shadowed(terms, env)
     except OSError as error:
-        hint = "set TMPDIR to a folder that has room, and can hold links; Windows allows them in Developer Mode"
+        hint = "set TMPDIR to a folder that has room, on the same disk as the working folder"
         raise UsageError(f"cannot make a shadow of the working folder: {error}", hint) from error
 
 
@@ -145,7 +145,9 @@ def _own_addresses() -> list[str]:
 
 def canary_places(scratch: Path) -> list[str]:
     """Return the paths at which this run's canary may be."""
-    return [os.path.join(folder, f"{scratch.name}-canary") for folder in (scratch.parent, "/var/tmp", SHM)]
+    return [
+        os.path.join(os.path.realpath(folder), f"{scratch.name}-canary") for folder in (scratch.parent, "/var/tmp", SHM)
+    ]
 
 
 def _suits_canary(path: str, write: list[str]) -> bool:

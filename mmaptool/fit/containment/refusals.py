@@ -19,9 +19,10 @@ _NO_NETWORK = re.compile(
     r"|Couldn't connect to server|couldn't connect to|Couldn't reach|ConnectError|LocalEntryNotFoundError",
     re.IGNORECASE,
 )
-# What an overlay answers where it cannot take a change, and a shadow where its link shows.
+# What an overlay answers where it cannot take a change, or cannot reach a folder that is mounted on demand.
 _NO_OVERLAY = re.compile(
     r"Read-only file system|Invalid cross-device link|Value too large for defined data type|Device or resource busy"
+    r"|Operation not supported: |Too many levels of symbolic links|File \S+ cannot be opened"
 )
 _DENIED = re.compile(r"Permission denied|PermissionError|cannot be opened|not writ(e)?able", re.IGNORECASE)
 _PATH = re.compile(r"""['"‘]([^'"‘’]+)['"’]|(/[^\s:'"]+)""")  # noqa: RUF001
@@ -54,7 +55,7 @@ def refusal(run: EndedRun, permissions: Permissions) -> Refusal | None:
     if run.stopped and run.stopped["code"] == Code.DISK_FULL.value:
         return Refusal(
             "the command's writes took half of the free space in the temporary folder",
-            "set TMPDIR to a folder on a larger disk, or let its largest writes be real with --allow-write PATH",
+            "set TMPDIR to a folder on a larger disk",
         )
     if run.finished or run.stopped or run.containment == NONE:
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import shutil
+import sys
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,18 +30,24 @@ class _Allowance:
     largest_file: int
 
 
+# The broker copies a file when it is written. Without one, only the copies made ahead stop compiled code.
+_WITH_BROKER = _Allowance(entries=600, size=16 * MiB, largest_file=256 * KiB)
+_WITHOUT_BROKER = _Allowance(entries=20_000, size=GiB, largest_file=256 * MiB)
+
+
 def shadowed(terms: Terms, env: Mapping[str, str]) -> tuple[Terms, dict[str, str]]:
     """Build the shadow, and return the terms and the variables that start the command in it."""
-    root, top = terms.layer, shadow.place_in(terms.layer, Path(terms.folder).anchor)
-    os.makedirs(top)
-    shadow.fill(root, top, Path(terms.folder).anchor)
+    if sys.platform == "win32":
+        return _copied(terms), dict(env)
+    root = terms.layer
+    os.mkdir(root)
+    shadow.fill(root, root, "/")
     if terms.shape == DENY and not _is_narrow(terms.folder):
         terms = replace(terms, divert=True)  # so it can start in the real folder, and pays only if it writes there
     else:
         terms = replace(terms, folder=_open(terms, terms.folder))
-        # The broker copies a file when it is written. Without one, only these copies stop compiled code.
-        small, large = _Allowance(600, 16 * MiB, 256 * KiB), _Allowance(20_000, GiB, 256 * MiB)
-        _copy_ahead(root, terms.folder, small if terms.shape == DENY else large, terms.writable)
+        allowance = replace(_WITH_BROKER if terms.shape == DENY else _WITHOUT_BROKER)
+        _copy_ahead(root, terms.folder, allowance, [*terms.writable, *shadow.KERNEL_FOLDERS])
     # A library that resolves the links in its cache's path must still find itself in the shadow.
     for folder in caches.folders():
         with suppress(OSError):
@@ -53,6 +60,20 @@ def shadowed(terms: Terms, env: Mapping[str, str]) -> tuple[Terms, dict[str, str
         ours[shadow_hook.DIVERT_VARIABLE] = "1"
     command = [terms.command[0], *(_translated_argument(terms, word) for word in terms.command[1:])]
     return replace(terms, command=command), {**env, **places, **ours}
+
+
+def _copied(terms: Terms) -> Terms:
+    """Windows gives an ordinary user no symbolic links. So its shadow is of copies, and then of hard links."""
+    left, place = replace(_WITHOUT_BROKER), shadow.place_in(terms.layer, terms.folder)
+
+    def copy(origin: str, ours: str) -> None:
+        (shutil.copy2 if _take(origin, left) else os.link)(origin, ours)
+
+    if is_within(terms.folder, terms.write):
+        return terms
+    scratch = shutil.ignore_patterns(os.path.basename(terms.scratch))
+    shutil.copytree(terms.folder, place, ignore=scratch, copy_function=copy)
+    return replace(terms, folder=place)
 
 
 def _open(terms: Terms, folder: str) -> str:
@@ -119,4 +140,6 @@ def _translated(terms: Terms, path: str) -> str:
         return path
     if not os.path.isdir(os.path.join(*Path(path).parts[:2])):  # perhaps no path at all, like /api/v1
         return path
-    return shadow.place_in(terms.layer, Path(path).anchor) + path[len(Path(path).anchor) - 1 :]
+    if os.path.exists(path) and not os.path.exists(terms.layer + path):  # a folder on its way cannot be listed
+        return path
+    return terms.layer + path

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 
-_MARK = os.sep + "."
+_MARK = "/."
 _MOST_LINKS = 40  # as in Linux
 KERNEL_FOLDERS = ("/dev", "/proc", "/sys")  # paths in these are never led into the shadow
 
@@ -34,8 +34,7 @@ def origin_of(place: str) -> str | None:
 
 def origin_in(target: str) -> str | None:
     """Return the real path in a link's target, if that is a stand-in's."""
-    drive, rest = os.path.splitdrive(target)
-    return drive + rest.removeprefix(_MARK) if rest.startswith(_MARK + os.sep) else None
+    return target.removeprefix(_MARK) if target.startswith(_MARK + "/") else None
 
 
 def is_within(path: str, folders: Sequence[str]) -> bool:
@@ -48,13 +47,14 @@ def open_way(root: str, path: str, *, real: Sequence[str], follow: bool = True, 
 
     A stand-in at its end is left in place, and one for a `real` folder is followed. /proc/self is that of `pid`.
     """
-    drive, rest = os.path.splitdrive(path)
-    reached, names, links = drive + os.sep, _names(rest), 0
+    reached, names, links = "/", _names(path), 0
     while names:
         name = names.pop()
         step = os.path.normpath(os.path.join(reached, name))
         if pid and step in ("/proc/self", "/proc/thread-self"):
             step = f"/proc/{pid}"
+        if is_within(reached, [root]) and not os.path.lexists(step):
+            _add_unlisted(step, step.removeprefix(root))
         origin = origin_of(step)
         if origin and is_within(step, [os.path.dirname(root)]) and not is_within(origin, real):
             if not names:
@@ -65,10 +65,10 @@ def open_way(root: str, path: str, *, real: Sequence[str], follow: bool = True, 
             links += 1
             if links > _MOST_LINKS:
                 raise OSError(errno.ELOOP, "too many links", path)
-            drive, target = os.path.splitdrive(os.readlink(step))
+            target = os.readlink(step)
             names += _names(target)
-            if target.startswith(os.sep):
-                reached = drive + os.sep
+            if target.startswith("/"):
+                reached = "/"
         else:
             reached = step
     return reached
@@ -76,12 +76,13 @@ def open_way(root: str, path: str, *, real: Sequence[str], follow: bool = True, 
 
 def _names(path: str) -> list[str]:
     """Return the path's parts, the last one first."""
-    return [name for name in reversed(path.replace("/", os.sep).split(os.sep)) if name]
+    return [name for name in reversed(path.split("/")) if name]
 
 
-def stand_in(place: str, path: str, *, is_folder: bool) -> None:
-    drive, rest = os.path.splitdrive(path)
-    os.symlink(drive + _MARK + rest, place, is_folder)
+def _add_unlisted(place: str, path: str) -> None:
+    """A folder that may be entered but not listed, as /home often is, gets its entries one at a time."""
+    if os.path.lexists(path) and not os.access(os.path.dirname(path), os.R_OK):
+        os.symlink(_MARK + path, place)
 
 
 def fill(root: str, place: str, folder: str) -> None:
@@ -94,7 +95,7 @@ def fill(root: str, place: str, folder: str) -> None:
                 is_led = os.path.isabs(target) and not is_within(target, KERNEL_FOLDERS)
                 os.symlink(place_in(root, target) if is_led else target, ours)
             else:
-                stand_in(ours, entry.path, is_folder=entry.is_dir())
+                os.symlink(_MARK + entry.path, ours)
 
 
 def make_own(root: str, place: str, *, keep_contents: bool = True) -> None:
@@ -102,7 +103,8 @@ def make_own(root: str, place: str, *, keep_contents: bool = True) -> None:
     origin = origin_of(place)
     if origin is None:
         return
-    mode = os.stat(origin).st_mode
+    status = os.stat(origin)
+    mode = status.st_mode
     if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
         return
     # It is built aside, since other processes may be reading through the link.
@@ -114,11 +116,6 @@ def make_own(root: str, place: str, *, keep_contents: bool = True) -> None:
             os.unlink(place)
         else:
             shutil.copyfile(origin if keep_contents else os.devnull, new)
-            copy_status(origin, new)
+            os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+            os.chmod(new, stat.S_IMODE(mode))
         os.replace(new, place)
-
-
-def copy_status(origin: str, place: str) -> None:
-    status = os.stat(origin)
-    os.utime(place, ns=(status.st_atime_ns, status.st_mtime_ns))
-    os.chmod(place, stat.S_IMODE(status.st_mode))

@@ -25,7 +25,7 @@ def record() -> None:
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "shutil.move" and not is_contained:
             entry = _entry_of(arguments[1])
-            if entry is not None and not os.path.realpath(arguments[0]).startswith(str(scratch)):
+            if entry is not None and not os.path.realpath(arguments[0]).startswith(os.path.realpath(scratch)):
                 # This becomes the only copy of a real file.
                 journal.add(scratch / journal.SHM_KEPT, entry)
         if event not in ("open", "os.mkdir"):

@@ -125,7 +125,7 @@ def supervise(
     times = {"started": time.time(), "deadline": time.time() + timeout, "ranks": ranks}
     with contextlib.ExitStack() as stack:
         # The name is short because macOS allows a segment's name 31 characters.
-        folder = Path(tempfile.mkdtemp(prefix="mmaptool-", dir=os.path.realpath(gauge.folder_on_disk())))
+        folder = Path(tempfile.mkdtemp(prefix="mmaptool-", dir=gauge.folder_on_disk()))
         stack.callback(remove, folder)
         for name in (EVENTS, REQUESTS):
             (folder / name).mkdir()
@@ -134,7 +134,7 @@ def supervise(
         order["permissions"] = asdict(permissions) if permissions else None
         # The guard removes the folder as it ends, so its report is opened ahead.
         report = stack.enter_context((folder / REPORT_FILE).open("w+"))
-        shadow = layer_in(str(folder), DENY)
+        shadow = layer_in(os.path.realpath(folder), DENY)
         kept = stack.enter_context(tempfile.TemporaryFile())
         guard = _start_guard(order, folder, *((kept.fileno(),) * 2 if stdout is None else (stdout, None)))
         try:

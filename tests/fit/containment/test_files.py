@@ -95,6 +95,31 @@ def test_a_folder_can_be_renamed_by_any_user(anyone):
     assert anyone.run_unchanged(anyone.python, "-c", code)["files"]["removed"] == ["out"]
 
 
+def test_a_teams_folder_below_one_that_cannot_be_listed(shaped):
+    if os.getuid():
+        pytest.skip("needs root, to give files to others")
+    shaped.hand_to_nobody()
+    shaped.top.chmod(0o711)
+    for path in (shaped.work / "out", shaped.work / "out/log.csv"):
+        os.chown(path, 0, 0)
+        path.chmod(0o777)
+    run = shaped.run_unchanged("sh", "-ec", "echo a >> out/log.csv; echo a > out/new")
+    assert run["files"] == listed(shaped, "out/new", "out/log.csv", "")
+
+
+@pytest.mark.parametrize("point", ["work/data", "other"])
+def test_other_mounts_are_contained_too(shaped, point):
+    """Inside a second user namespace, the mount is locked in place, as the machine's are for an ordinary user."""
+    shapes.redirect()
+    line = f'mount --bind {shaped.home} {shaped.top / point} && exec unshare --map-user=1 --map-group=1 "$@"'
+    shaped.prefix = ["unshare", "-rm", "sh", "-c", line, "sh", *shaped.prefix]
+    if point == "work/data":  # no overlay can lie on the working folder
+        shaped.shape = "deny"
+        shapes.deny()
+    run = shaped.run_unchanged("sh", "-ec", f"rm ../{point}/.cache/kept; echo a > new")
+    assert run["files"]["created"] == ["new"]
+
+
 def test_absolute_paths_in_arguments_need_no_retry(shaped):
     run = shaped.run_unchanged("cp", shaped.work / "notes.txt", f"--target-directory={shaped.other}")
     assert run["files"] == listed(shaped, "TOP/other/notes.txt", "", "")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -10,7 +11,12 @@ import psutil
 import pytest
 
 from mmaptool.fit.containment.canary import Canary
+from mmaptool.fit.containment.permissions import Permissions
+from mmaptool.fit.containment.refusals import refusal
 from mmaptool.fit.containment.terms import Terms
+from mmaptool.fit.inside.child import FOLDER_VARIABLE
+from mmaptool.fit.supervision.guard import Guard
+from mmaptool.fit.supervision.supervisor import Run
 
 
 def eventually(condition):
@@ -64,3 +70,32 @@ def test_the_canary_notices_that_nothing_contains_it(ground, has_folder, complai
     canary = Canary(Terms("deny", [], "", "", write=[], network=False, canary=folder, addresses=[]))
     with pytest.raises(OSError, match=complaint):
         canary.try_everything()
+
+
+def test_the_guard_stops_writes_that_would_fill_the_disk(ground, monkeypatch):
+    monkeypatch.setenv(FOLDER_VARIABLE, str(ground.top))
+    guarding = Guard({"deadline": time.time() + 120})
+    guarding.disk_floor = 2**62
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        guarding.children.append(child)
+        run = Run(**guarding.guard())
+    assert "TMPDIR" in refusal(run, Permissions()).hint
+
+
+@pytest.mark.slow
+def test_torchruns_ranks_meet_load_and_save(shaped):
+    script = """
+import torch, torch.distributed as ranks
+ranks.init_process_group("gloo")
+total = sum(torch.utils.data.DataLoader(torch.ones(8), batch_size=1, num_workers=1))
+ranks.all_reduce(total)
+assert total == 16
+if ranks.get_rank() == 0:
+    torch.save(total, "out/last.ckpt")
+ranks.destroy_process_group()
+"""
+    shaped.write("work/train.py", script.encode())
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    run = shaped.run_unchanged("env", "-u", "PYTHONPATH", *torchrun, "train.py")
+    assert run["files"] == {"created": [], "changed": ["out/last.ckpt"], "removed": []}
+    assert "retried" not in run
