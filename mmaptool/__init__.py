@@ -6,12 +6,25 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
-__all__ = ["Dataset", "Field", "MmaptoolError", "convert", "host", "mix", "open", "plan", "shared_array", "write"]
+__all__ = [
+    "Dataset",
+    "Field",
+    "MmaptoolError",
+    "check",
+    "convert",
+    "host",
+    "mix",
+    "open",
+    "plan",
+    "shared_array",
+    "write",
+]
 
 if TYPE_CHECKING:
     from mmaptool.conversion.api import convert, write
     from mmaptool.errors import MmaptoolError
     from mmaptool.fit.plan.api import plan
+    from mmaptool.fit.rehearsal.api import check
     from mmaptool.machine.shm.arrays import shared_array
     from mmaptool.machine.system.probe import host
     from mmaptool.reading.dataset import Dataset
@@ -24,6 +37,7 @@ _HOMES = {
     "Dataset": "reading.dataset",
     "Field": "reading.field",
     "MmaptoolError": "errors",
+    "check": "fit.rehearsal.api",
     "convert": "conversion.api",
     "host": "machine.system.probe",
     "mix": "reading.mixing",

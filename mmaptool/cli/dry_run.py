@@ -63,7 +63,7 @@ def command(
     from mmaptool.units import parse_size
 
     here = judged = machine()
-    what_ifs = {
+    what_ifs: dict[str, Any] = {
         "target": target,
         "memory": memory,
         "shm_size": shm_size,
@@ -83,7 +83,7 @@ def command(
             source = _source(paths, raw_dtype, raw_shape, raw_offset)
             report = dry_run(planned, judged, here, source=source, timeout=timeout, on_step=on_step)
         answer(report, json=json, strict=strict)
-    from mmaptool.fit.rehearsal.check import dry_run_dataset
+    from mmaptool.fit.rehearsal.dataset import dry_run_dataset
 
     if paths or layout != "mmap" or any(value is not None for value in data.values()):
         raise UsageError("--dataset brings its own data and layout", "keep only the loader's options beside it")

@@ -5,16 +5,21 @@ from __future__ import annotations
 import ctypes
 import io
 import mmap
+import os
 import pickle
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
 _PIECE = 2**16  # small enough to leave the receiver's allocator as it was
 _DEEPEST = 8
-_made_shared: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()  # by address
+_mapped = [0, 0]  # the blocks that are alive, and their bytes
 
 
 def is_strided(leaf: object) -> bool:
@@ -22,12 +27,53 @@ def is_strided(leaf: object) -> bool:
 
 
 def new_shared(size: int, *, device: object = None) -> Any:
-    """In place of torch's allocation in /dev/shm: a mapping as that is, which malloc knows nothing of."""
+    """In place of torch's allocation in /dev/shm: the same kind of storage, in a memfd, which has no such limit."""
     if not size:
         return torch.UntypedStorage(0)
-    storage = _storage(block := mmap.mmap(-1, size))
-    _made_shared[storage.data_ptr()] = block
-    return storage
+    with open(os.memfd_create("mmaptool-batch"), "wb", buffering=0) as file:
+        file.truncate(size)
+        return torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
+
+
+def avoid_shm() -> None:
+    """Have this worker collate and send its batches as torch does, but in memfds. Only Linux has /dev/shm to avoid."""
+    if sys.platform != "linux":
+        return
+
+    def reduce_storage(storage: Any) -> Any:
+        if storage.nbytes() and not storage.is_shared():
+            storage = new_shared(storage.nbytes()).copy_(storage)
+        return reductions.reduce_storage(storage)
+
+    torch.multiprocessing.set_sharing_strategy("file_descriptor")
+    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
+    ForkingPickler.register(torch.UntypedStorage, reduce_storage)
+
+
+def mapped_bytes() -> int:
+    """Of all the parcels that this process holds."""
+    return _mapped[1]
+
+
+def mapped_blocks() -> int:
+    return _mapped[0]
+
+
+class _Block(mmap.mmap):
+    """A shared mapping, which malloc knows nothing of, as a tensor from a worker is."""
+
+    def __init__(self, _descriptor: int, size: int) -> None:
+        self._pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        _mapped[0] += 1
+        _mapped[1] += self._pages
+
+    def __del__(self, mapped: list[int] = _mapped) -> None:  # at exit, the module's names may be gone
+        mapped[0] -= 1
+        mapped[1] -= getattr(self, "_pages", 0)
+
+
+def _zeros(size: int, device: str) -> Any:
+    return torch.zeros(size, dtype=torch.uint8, device=device).untyped_storage()
 
 
 def _storage(block: mmap.mmap) -> Any:
@@ -50,17 +96,20 @@ class Contents(pickle.Pickler):
     @property
     def made_shared(self) -> int:
         """What torch's own collate_fn made in shared memory. Any other makes it privately, and sending it is a copy."""
-        return sum(each.nbytes() for each in self.storages if each.data_ptr() in _made_shared)
+        return sum(each.nbytes() for each in self.storages if each.is_shared())
 
     def persistent_id(self, value: Any) -> Any:
-        if not is_strided(value) or value.is_quantized:
+        """Only storages are set apart, so a tensor keeps its class and its attributes."""
+        if not isinstance(value, torch.storage.TypedStorage | torch.UntypedStorage):
             return None
+        is_typed = isinstance(value, torch.storage.TypedStorage)
+        storage = value._untyped_storage if is_typed else value  # type: ignore[union-attr]
         place = None
-        if value.device.type == "cpu" and (storage := value.untyped_storage()).nbytes():
+        if storage.device.type == "cpu" and storage.nbytes():
             place = self._places.setdefault(storage.data_ptr(), len(self.storages))
-            self.storages += [storage] * (place == len(self.storages))
-        layout = (value.storage_offset(), tuple(value.shape), value.stride())
-        return place, type(value), value.dtype, str(value.device), value.requires_grad, layout
+            if place == len(self.storages):
+                self.storages.append(storage)
+        return place, storage.nbytes(), str(storage.device), value.dtype if is_typed else None  # type: ignore[union-attr]
 
     def pieces(self) -> Iterator[memoryview]:
         blocks = [(ctypes.c_char * each.nbytes()).from_address(each.data_ptr()) for each in self.storages]
@@ -82,7 +131,7 @@ class Parcel:
     """A batch as the training process receives it. Shared mappings keep it out of that process's private memory."""
 
     def __init__(self, piped: int, parts: list[int], pieces: Iterator[Any]) -> None:
-        self.blocks = [mmap.mmap(-1, size) for size in (piped, *parts)]
+        self.blocks = [_Block(-1, size) for size in (piped, *parts)]
         self.size = piped + sum(parts)
         for block in self.blocks:
             while block.tell() < len(block):
@@ -91,11 +140,27 @@ class Parcel:
     def copy(self) -> Parcel:
         return Parcel(len(self.blocks[0]), [len(block) for block in self.blocks[1:]], iter(self.blocks))
 
-    def unpack(self, alive: weakref.WeakSet[mmap.mmap]) -> Any:
-        """Each tensor's block stays in `alive` for as long as the script keeps the tensor."""
-        alive.update(self.blocks[1:])
+    def unpack(self, served: list[Served]) -> Any:
+        """Each tensor is added to `served`, by which it is seen how long the script keeps it."""
+        tensors = self.blocks[1:]
+        total = sum(map(len, tensors))
+        served += (Served(weakref.ref(block), len(block), len(block) / total) for block in tensors)
         self.blocks[0].seek(0)
-        return _Unpacker(self.blocks[0], [_storage(block) for block in self.blocks[1:]]).load()
+        return _Unpacker(self.blocks[0], [_storage(block) for block in tensors]).load()
+
+
+@dataclass(slots=True)
+class Served:
+    """One tensor of a batch that the script was given."""
+
+    block: weakref.ref[Any]
+    size: int
+    share: float  # of its batch
+    forks: int = 0  # sets of workers that were forked while the script held it, and so hold it too
+
+    @property
+    def is_held(self) -> bool:
+        return self.block() is not None
 
 
 class _Unpacker(pickle.Unpickler):
@@ -104,12 +169,11 @@ class _Unpacker(pickle.Unpickler):
         self._storages = storages
 
     def persistent_load(self, described: Any) -> Any:
-        place, kind, dtype, device, requires_grad, layout = described
-        if place is None:
-            tensor = torch.zeros(layout[1], dtype=dtype, device=device)
-        else:
-            tensor = torch.empty(0, dtype=dtype, device="cpu").set_(self._storages[place], *layout)
-        return (tensor if kind is torch.Tensor else tensor.as_subclass(kind)).requires_grad_(requires_grad)
+        place, size, device, dtype = described
+        storage = _zeros(size, device) if place is None else self._storages[place]
+        if dtype is None:
+            return storage
+        return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def flaws(value: Any, root: str) -> Iterator[tuple[str, list[str]]]:
@@ -121,13 +185,6 @@ def flaws(value: Any, root: str) -> Iterator[tuple[str, list[str]]]:
             yield f"{root} device", [name, str(leaf.device)]
         elif is_strided(leaf) and leaf.numel() and _overlaps(leaf):
             yield f"{root} overlap", [name, f"strides {leaf.stride()}"]
-
-
-def is_made_by_torch(sample: Any) -> bool:
-    """Whether most of its bytes were allocated by torch, which aligns them, and not by numpy."""
-    leaves = [leaf for _, leaf in _leaves(sample, "") if is_strided(leaf) or not isinstance(leaf, torch.Tensor)]
-    largest = max(leaves, key=lambda leaf: leaf.nbytes, default=None)
-    return isinstance(largest, torch.Tensor) and largest.untyped_storage().resizable()
 
 
 def _overlaps(tensor: Any) -> bool:

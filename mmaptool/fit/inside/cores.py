@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
+
+from . import child, frames
+
+_replaced: set[tuple[str, str]] = set()
 
 
 def show(count: int | None) -> None:
     """Make the usual ways of counting cores answer `count`. With None, they answer for this machine."""
-    if count is None:
+    _replace(os, "cpu_count", count)  # multiprocessing.cpu_count asks this
+    _replace(os, "process_cpu_count", count)
+    _replace(os, "sched_getaffinity", count and set(range(count)))
+    _replace(sys.modules.get("psutil"), "cpu_count", count)
+
+
+def _replace(module: Any, name: str, answer: object) -> None:
+    real: Callable[..., Any] | None = getattr(module, name, None)
+    if real is None or (module.__name__, name) in _replaced:
         return
-    os.cpu_count = lambda: count  # multiprocessing.cpu_count asks this
-    if hasattr(os, "process_cpu_count"):
-        os.process_cpu_count = lambda: count
-    if hasattr(os, "sched_getaffinity"):
-        os.sched_getaffinity = lambda _pid: set(range(count))
-    if psutil := sys.modules.get("psutil"):
-        psutil.cpu_count = lambda logical=True: count  # type: ignore[attr-defined]
+    _replaced.add((module.__name__, name))
+
+    @functools.wraps(real)
+    def ask(*arguments: Any, **keywords: Any) -> Any:
+        paths = (frame.f_code.co_filename for frame in frames.stack())
+        if frames.is_users(next((path for path in paths if not frames.is_python_itself(path)), "<frozen>")):
+            child.emit(asks_for_cores=True)
+        return answer or real(*arguments, **keywords)
+
+    setattr(module, name, ask)

@@ -41,6 +41,15 @@ def holdings(dataset: object, collate: object = None, *, pickled: bool) -> list[
     return sorted(walk.found.values(), key=lambda holding: -holding.size)
 
 
+def arrays_among(variables: dict[str, Any]) -> list[Holding]:
+    """The arrays and tensors in RAM that these variables of a script name directly. Weights are not data."""
+    walk, torch = _Walk(pickled=False), sys.modules["torch"]
+    for name, value in variables.items():
+        if type(value) is np.ndarray or (type(value) is torch.Tensor and not value.requires_grad):
+            walk.visit(value, _Place(name))
+    return [each for each in walk.found.values() if each.kind in (Kind.BUFFER, Kind.TENSOR)]
+
+
 class _Walk:
     def __init__(self, pickled: bool) -> None:
         self.pickled = pickled
@@ -78,6 +87,7 @@ class _Walk:
         holding = self.found.setdefault((attribute, kind), Holding(attribute, kind, place.label or _type_name(value)))
         holding.size += size * place.weight
         holding.count += place.weight
+        holding.address = holding.address or _address(value)
 
     def _try_to_send(self, value: object, place: _Place) -> None:
         # A lock or a queue raises RuntimeError unless a worker is being started, when it can be sent.
@@ -148,6 +158,12 @@ class _Walk:
         for name, part in parts:
             is_named = name and (is_dataset or not name.startswith("_"))
             self.visit(part, _within(place, f".{name}") if is_named else hidden)
+
+
+def _address(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return int(value.__array_interface__["data"][0])
+    return int(value.untyped_storage().data_ptr()) if hasattr(type(value), "untyped_storage") else id(value)
 
 
 def _within(place: _Place, step: str) -> _Place:

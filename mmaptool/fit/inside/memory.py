@@ -6,7 +6,6 @@ import ctypes
 import functools
 import gc
 import os
-import platform
 import re
 import signal
 import sys
@@ -16,15 +15,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from . import child
+
 DETAILED = sys.platform == "linux"
 _SIZE = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
 _HEAP = re.compile(rb"\[heap\]\nSize:\s+(\d+).*?\nRss:\s+(\d+)", re.DOTALL)
 
 
-def status() -> dict[str, int]:
+def status(pid: int | str = "self") -> dict[str, int]:
     if not DETAILED:
         return {"RssAnon": _private()}
-    with open("/proc/self/status", "rb") as file:
+    with open(f"/proc/{pid}/status", "rb") as file:
         sizes = {name.decode(): int(size) * 1024 for name, size in _SIZE.findall(file.read())}
     return {"RssAnon": sizes.get("VmRSS", 0)} | sizes  # gVisor does not tell the kinds apart
 
@@ -117,17 +118,6 @@ def allocated() -> tuple[int, int]:
     return counts.used + counts.mapped, anonymous() - counts.heap - counts.mapped
 
 
-def in_heap() -> int:
-    """What glibc's malloc has handed out of its heap, where a freed block leaves a hole. It maps large ones apart."""
-    return int(_malloc_counts().used)
-
-
-def frays_aligned_blocks() -> bool:
-    """Until 2.39, glibc's memalign left slivers beside a block, so that the next of its size did not fit its hole."""
-    name, version = platform.libc_ver()
-    return name == "glibc" and [int(part) for part in version.split(".")[:2]] < [2, 39]
-
-
 def freed() -> int:
     """What malloc keeps for reuse, in RAM. It creeps up for thousands of samples, just as a leak does."""
     counts = _malloc_counts()
@@ -146,11 +136,15 @@ class Window:
         if DETAILED:
             with suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
                 file.write(b"5")
-        self._start = status()
+        self._start, self._began = status(), time.monotonic()
+        self.start = anonymous(self._start)
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
 
     def peak(self) -> int:
         now = status()
-        ends = max(anonymous(self._start), anonymous(now))
+        ends = max(self.start, anonymous(now))
         if now.get("VmHWM", 0) <= self._start.get("VmHWM", 0):
             return ends
         # The mark counts the pages of files as well.
@@ -171,6 +165,7 @@ class IdleFork:
                     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
                     while True:
                         time.sleep(3600)
+                child.emit(ours=self.pid)
 
     def close(self) -> int:
         """Returns the size of those copies."""

@@ -1,11 +1,11 @@
-"""What is measured of a script. Sizes are in bytes."""
+"""What a rehearsed process reports of itself and of its loaders. Sizes are in bytes."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Literal
 
 
 class Kind(str, Enum):
@@ -25,6 +25,7 @@ class Holding:
     type_name: str
     size: float = 0
     count: float = 0
+    address: int = 0  # of its first array, which tells when two Datasets hold the same one
 
 
 @dataclass
@@ -55,6 +56,10 @@ class LoaderSurvey:
     pin_memory: bool
     is_stream: bool
     length: int | None = None  # of the Dataset
+    source: str = ""  # the class of the Dataset that a Subset is taken from
+    keeps_descriptors: bool = True  # as torch does, unless its sharing strategy is file_system
+    workers_options: list[str] = field(default_factory=list)  # those of the script that may have set the workers
+    batch_size_options: list[str] = field(default_factory=list)
     batches: int | None = None  # in this rank's epoch
     is_ordered: bool = False  # the same batches come in every epoch
     order_bytes: int = 0  # what the sampler holds during an epoch
@@ -73,9 +78,8 @@ class LoaderSurvey:
     making: int = 0  # what a worker usually takes to make a batch as large as the largest
     busy: int = 0  # the part of that which is private
     spike: int = 0  # what it took beyond that, once in a while
-    heap_sample: int = 0  # what a usual sample takes of malloc's heap
-    frays: bool = False  # torch allocates it, under a glibc that cannot reuse the hole of an aligned block
-    heap_share: float = 0  # of a batch, that collate_fn makes in that heap
+    helpers: int = 0  # the fork server and the resource tracker, where workers are not forked from the script
+    shm_files: int = 0  # what reading it left in /dev/shm
     collection: int = 0  # what a full garbage collection, which was yet to come, makes it copy
     fresh: int | None = None  # a spawned worker before it is sent the Dataset, where a forked one stood in
     address_space: int = 0
@@ -84,12 +88,6 @@ class LoaderSurvey:
     grown_attribute: str | None = None
     newest_file: str | None = None
     holdings: list[Holding] = field(default_factory=list)
-
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> LoaderSurvey:
-        readings = [Reading(**reading) for reading in fields["readings"]]
-        holdings = [Holding(**holding | {"kind": Kind(holding["kind"])}) for holding in fields["holdings"]]
-        return replace(cls(**fields), readings=readings, holdings=holdings)
 
     @property
     def pickles(self) -> bool:
@@ -120,53 +118,85 @@ class LoaderSurvey:
 
 
 @dataclass
-class Kept:
-    """The tensors that the script keeps of one loader's batches: of each step of its training, or else in all."""
+class Round:
+    """The end of one step of a loop."""
+
+    site: str  # the same for every run of that loop
+    line: str  # the user's own, such as train.py:12
+    serial: int  # of this run; a loop inside another has a greater one
+    first_stretch: int
+    ran: int
+    skipped: int
+    left: int | None = None  # None where the loop has no known length
+    is_boundary: bool = True  # False in the middle of a cycle of gradient accumulation
+    is_hurried: bool = False  # the loop will not run whole, and a pass now serves its largest batch
+
+
+@dataclass
+class Skip:
+    """Steps of a loop that did not run."""
+
+    site: str
+    line: str
+    steps: int
+    seconds: float  # that they would have taken
+    trains: bool
+    buffers: list[tuple[float, float]]  # for each that the loop fills: the bytes a step, and the steps until it is full
+
+
+@dataclass
+class OpenPass:
+    """A pass over a loader that is under way, or whose workers are still alive."""
+
+    place: int
+    number: int  # among the passes over that loader
+    position: int  # with the batches that were skipped
+    waiting: int | None  # batches that it has yet to serve; None if it has no known end
+
+
+@dataclass
+class Held:
+    """What is alive of one loader's batches, in the script or in workers that were forked from it."""
 
     place: int
     tensors: float
     size: float
-    is_per_step: bool
+    batches: float
+
+
+Work = Literal["none", "forward", "evaluate", "train", "save"]  # `forward` records a graph, and `evaluate` does not
 
 
 @dataclass
-class Loop:
-    """The training process of one rank, without its batches."""
+class Stretch:
+    """The script's own process, from one step of any loop to the next. Its batches are not part of its memory."""
 
-    loader: int | None = None  # the place of the one that it trains on
-    beside: list[int] = field(default_factory=list)  # those that may run in the middle of that one's epoch
-    left_open: list[int] = field(default_factory=list)  # those that wait, part read, while it trains
-    lingers: bool = False  # the training loader's workers are still there when validation follows an epoch
-    epochs: int | None = None  # as far as the script shows it
-    steps: int = 0
-    updates: int = 0  # by an optimizer
-    has_trained: bool = False
-    unmeasured: list[str] = field(default_factory=list)  # why the figures may be too low
-    spared: list[str] = field(default_factory=list)  # files that it was kept from writing
-
-    rest: int = 0  # between two steps
-    peak: int = 0  # during one
-    aside: int = 0  # the most outside the loop, after the first batch
-    forward: int = 0  # what a step has taken when its backward pass begins
-    parameters: int = 0
-    stale: int = 0  # pages that it rewrote after a fork, whose old copies the workers keep
-    stale_later: int = 0  # the same for the workers of a later epoch, forked when the optimizer has its state
-    released: int = 0  # of the heap, after its start-up; one small block in the way, and malloc would have kept it
-    loose_shm: int = 0  # its files in /dev/shm that it does not hold open
-    address_space: int = 0
+    work: Work
+    loader: int | None  # the place of the one whose pass it is reading
+    began: float
+    peak: int
+    rest: int  # at its end
+    forward: int = 0  # what it had taken when a backward pass began
+    spike: int = 0  # the greatest rise while no model was running, near the end of a loop
+    in_malloc: int = 0  # what malloc has handed out
+    elsewhere: int = 0  # what it has outside malloc
+    shared: int = 0
     writable: int = 0
+    address_space: int = 0
     descriptors: int = 0
     mappings: int = 0
+    passes: list[OpenPass] = field(default_factory=list)
+    held: list[Held] = field(default_factory=list)
+    round: Round | None = None
 
-    held: int = 1  # batches that it still has when it asks for the next
-    kept: list[Kept] = field(default_factory=list)
-    growth: float = 0  # of its own memory, for each step
-    has_settled: bool = False  # it took enough steps for that to show
 
+@dataclass
+class Model:
+    """What is known of the training as a whole."""
+
+    optimizers: int = 0
+    updates: int = 0
+    parameters: int = 0  # their bytes
     gpu_rest: int = 0
     gpu_peak: int = 0
-    gpu_context: int = 0  # what the process has on the device outside torch's allocator, if that could be read
-
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Loop:
-        return replace(cls(**fields), kept=[Kept(**each) for each in fields["kept"]])
+    gpu_outside: int = 0  # in use on the device outside torch's allocator: its context, and other people's processes

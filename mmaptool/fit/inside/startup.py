@@ -57,7 +57,7 @@ class _TorchFinder:
             def execute_and_install(module: Any) -> None:
                 execute(module)
                 with memory.collections_paused():
-                    importlib.import_module(f"{__package__}.session").install(child.task())
+                    importlib.import_module(f"{__package__}.hooks").install(child.task())
 
             spec.loader.exec_module = execute_and_install
         return spec

@@ -6,18 +6,18 @@ import itertools
 import math
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from . import memory, script, trainers
+from . import child, frames, memory
 from .batches import Parcel
+from .clock import local_ranks
 from .holdings import holdings
-from .loop import local_ranks
-from .order import Order, length_of, spread
+from .order import Order, spread
 from .records import Kind, LoaderSurvey
 from .worker import Worker, WorkerError, WorkerInputs, source_of
 
@@ -37,47 +37,36 @@ class Budget:
     growth: int  # the most that the worker may grow by
 
 
-def describe(loader: Any, place: int, made_at: str, start_method: str) -> LoaderSurvey:
-    """The loader's own options. `start_method` is what multiprocessing defaults to on the target."""
-    context = loader.multiprocessing_context
-    dataset = trainers.unwrapped(loader.dataset)
-    return LoaderSurvey(
-        place,
-        type(dataset).__name__,
-        made_at,
-        loader.num_workers,
-        loader.batch_size or 1,
-        loader.prefetch_factor or 2,
-        context.get_start_method() if context else start_method,
-        loader.persistent_workers,
-        loader.pin_memory,
-        isinstance(loader.dataset, IterableDataset),
-        length_of(loader.dataset),
-    )
-
-
 class Surveyor:
     """Fills a `LoaderSurvey` in. `largest` is then the largest batch, and `pace` the seconds that a batch takes."""
 
-    def __init__(self, loader: Any, survey: LoaderSurvey, on_first_batch: Callable[[], Budget]) -> None:
-        self.loader, self.survey, self._on_first_batch = loader, survey, on_first_batch
+    def __init__(self, survey: LoaderSurvey) -> None:
+        self.survey = survey
+        self.is_even = True  # its batches are all of about one size
         self.largest: Parcel | None = None
         self.pace = 0.0
         self.spent_keys: list[bytes] = []  # of a sampler that can be read only once
         self._budget = Budget(math.inf, 0)
         self._sizes: dict[int, int] = {}
         self._efforts: list[tuple[int, int, int]] = []  # a batch's size, its part in shared memory, and what it took
-        self._in_heap: list[tuple[int, float]] = []  # a sample's bytes, and the share of the batch's
         self._worker: Worker
 
-    def run(self, *, whole: bool) -> None:
+    def run(self, loader: Any, on_first_batch: Callable[[], Budget], *, whole: bool) -> None:
         """Raises what the user's code does, and leaves the survey as far as it got."""
+        self.loader, self._on_first_batch = loader, on_first_batch
+        try:
+            self._run(whole=whole)
+        finally:
+            self.loader = None  # it must die when the script lets go of it
+            vars(self).pop("_worker", None)
+
+    def _run(self, *, whole: bool) -> None:
         survey = self.survey
         self._choose_start()
         order = None if survey.is_stream else Order(self.loader, whole=whole)
         if order:
             survey.batches, survey.batch_size, survey.order_bytes = order.batches, order.batch_size, order.held
-            survey.is_ordered, self.spent_keys = order.is_ascending, order.keys * order.is_single_use
+            survey.is_ordered, self.spent_keys = order.is_ascending, order.keys if order.is_single_use else []
             if not order.count:
                 survey.coverage = 1.0
                 return
@@ -91,6 +80,7 @@ class Surveyor:
             if hasattr(self, "_worker"):
                 self._worker.close()
             self._summarise(order)
+            survey.helpers = _helpers() if survey.pickles and survey.workers else 0
 
     def _choose_start(self) -> None:
         survey, methods = self.survey, multiprocessing.get_all_start_methods()
@@ -98,7 +88,7 @@ class Surveyor:
         held = holdings(*carried, pickled=True)
         if not pickles:
             # Fork copies Python objects whatever __getstate__ says. The arrays are kept, to say what spawn would do.
-            held = [item for item in held if item.kind in (Kind.MAPPED, Kind.BUFFER)]
+            held = [item for item in held if item.kind in (Kind.MAPPED, Kind.BUFFER, Kind.TENSOR)]
             held += [item for item in holdings(*carried, pickled=False) if item.kind == Kind.OBJECTS]
         survey.holdings = [item for item in held if item.size >= MiB // 4 or item.kind == Kind.UNPICKLABLE][:100]
         survey.tried = "fork" if memory.DETAILED or (survey.workers and "fork" in methods) else None
@@ -106,7 +96,7 @@ class Surveyor:
             return
         if stuck := next((item for item in held if item.kind == Kind.UNPICKLABLE), None):
             survey.obstacle = f"{stuck.attribute} is a {stuck.type_name}, which cannot be sent to a worker"
-        elif not script.guards_main():
+        elif not _guards_main():
             survey.obstacle = 'each worker would run the script again, as it has no `if __name__ == "__main__":`'
         elif survey.workers and survey.held(*Kind) <= _HARMLESS_COPY:
             survey.tried = survey.start_method if survey.start_method in methods else "spawn"
@@ -120,7 +110,7 @@ class Surveyor:
         """Start the worker, and have it make one batch."""
         survey = self.survey
         is_optional = survey.tried is not None and not survey.workers
-        self._worker = Worker(source_of(self.loader), survey.tried)
+        self._worker = Worker(source_of(self.loader), survey.tried, posts=survey.workers > 0)
         try:
             self._before = self._worker.ask("look")
             survey.readings = [self._worker.ask("reading")]
@@ -147,8 +137,6 @@ class Surveyor:
         if size > survey.batch_bytes:
             survey.parts, survey.piped = parts, piped
         self._efforts.append((size, shared, max(answer["making"], size)))
-        if answer["sizes"]:
-            self._in_heap.append((answer["in_heap"][0], answer["in_heap"][1] / max(answer["sizes"][0], 1)))
         read = keys[: len(answer["sizes"])]
         answer["samples"] = sum(order.samples(key) if order and key else survey.batch_size for key in read)
         if is_new:
@@ -192,7 +180,7 @@ class Surveyor:
         survey.grown_attribute = max(
             (name for name in grown if grown[name] > 0), key=grown.__getitem__, default=survey.grown_attribute
         )
-        survey.newest_file, survey.flaws, survey.frays = now["newest_file"], now["flaws"], now["frays"]
+        survey.newest_file, survey.flaws = now["newest_file"], now["flaws"]
         survey.address_space, survey.writable = now["address_space"], now["writable"]
 
     def _growth(self) -> int:
@@ -275,14 +263,38 @@ class Surveyor:
         survey.making = int(min(efforts) if holes > MiB else statistics.median_high(efforts))
         survey.busy = survey.making - shared
         survey.spike = max(max(took for _, _, took in self._efforts) - holes - int(_FRAGMENTATION * survey.making), 0)
-        samples, shares = zip(*self._in_heap, strict=True)
-        survey.heap_sample = min(statistics.median_high(samples), survey.busy // survey.batch_size)
-        survey.heap_share = min(statistics.median_high(shares), 1)
         survey.stretch = survey.stretch or _stretch(sizes, max(sizes, key=sizes.__getitem__))
         survey.stretch = _around_largest(survey.stretch)
         ranked = sorted(sizes.values(), reverse=True)
         survey.sizes = ranked[:: len(ranked) // _MOST_SIZES + 1]
+        self.is_even = ranked[max(len(ranked) - 2, 0)] > 0.98 * ranked[0]  # the last of an epoch may be short
         self._sizes = {}
+
+
+def _guards_main() -> bool:
+    """Whether a worker that imports the main script would stop short of running it. To do so, it must ask its name."""
+    main = sys.modules["__main__"]
+    tops = [
+        frame.f_code for frame in frames.stack() if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>"
+    ]
+    return not (tops and getattr(main, "__file__", None)) or "__name__" in tops[-1].co_names
+
+
+def _helpers() -> int:
+    """The memory of multiprocessing's own processes. A fork server that has imported the script holds torch too."""
+    server = getattr(
+        getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None), "_forkserver_pid", None
+    )
+    tracker = getattr(
+        getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None), "_pid", None
+    )
+    total = 0
+    for pid in filter(None, (server, tracker) if memory.DETAILED else ()):
+        child.emit(ours=pid)
+        with suppress(OSError):
+            status = memory.status(pid)
+            total += memory.anonymous(status) + status.get("VmPTE", 0)
+    return total
 
 
 def _stretch(sizes: dict[int, int], top: int) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import random
@@ -26,6 +27,7 @@ from . import batches, child, memory
 from .records import Reading
 
 _DEEPEST = 4
+_MOST_POSTED, _MOST_TENSORS_POSTED = 600, 64  # sending takes about a millisecond for each tensor
 is_worker = False  # in this process
 
 
@@ -52,18 +54,16 @@ class WorkerInputs:
 class BatchMaker:
     """The work itself. A key is what the sampler gave, pickled; a stream's is None."""
 
-    def __init__(self, source: WorkerInputs, send: Callable[[batches.Contents], None]) -> None:
-        self.source, self.send = source, send
+    def __init__(self, source: WorkerInputs, send: Callable[[batches.Contents], None], queue: Any = None) -> None:
+        self.source, self.send, self._queue = source, send, queue
+        self._posted = 0
         self.stream: Iterator[Any] | None = None
         self.largest = 0
-        self.in_heap = (0, 0)  # bytes of a sample, and of the batch, when one was last inspected
-        self.is_made_by_torch = False  # that sample
         self.flaws: dict[str, list[str]] = {}
         self._freed, self._anonymous = memory.freed(), memory.anonymous()
 
     def make(self, key: bytes | None, *, inspect: bool = False) -> Any:
         dataset, size = self.source.dataset, self.source.batch_size
-        before = memory.in_heap() if inspect else 0
         if key is None:
             self.stream = self.stream or iter(dataset)
             samples = list(itertools.islice(self.stream, size)) if size else next(self.stream)
@@ -75,14 +75,12 @@ class BatchMaker:
             samples = dataset.__getitems__(pickle.loads(key))
         else:
             samples = [dataset[index] for index in pickle.loads(key)]
-        if not (inspect and size and isinstance(samples, list)):
-            return self.source.collate(samples)
-        self.flaws = dict(batches.flaws(samples[0], "sample")) | self.flaws
-        with_samples = memory.in_heap()
-        batch = self.source.collate(samples)
-        self.in_heap = (max(with_samples - before, 0) // len(samples), max(memory.in_heap() - with_samples, 0))
-        self.is_made_by_torch = batches.is_made_by_torch(samples[0])
-        return batch
+        if inspect and size and isinstance(samples, list):
+            self.flaws = dict(batches.flaws(samples[0], "sample")) | self.flaws
+        return self.source.collate(samples)
+
+    def restart(self) -> None:
+        self.stream = None
 
     def deliver(self, key: bytes | None) -> None:
         with suppress(StopIteration):
@@ -108,11 +106,26 @@ class BatchMaker:
             if size > self.largest * 1.02:
                 self.largest = size
                 self.send(batches.Contents(batch, keep=True))
-            del batch, contents
+            is_posted = self._may_post(contents)
+            del contents
+            if is_posted:
+                self._queue.put((len(sizes), batch))
+            del batch
+            if is_posted:
+                self._await_delivery()
             if time.time() > deadline:
                 break
         peak, reading = window.peak(), self.reading()
-        return answer | {"reading": reading, "making": peak - reading.anonymous, "in_heap": self.in_heap}
+        return answer | {"reading": reading, "making": peak - reading.anonymous}
+
+    def _may_post(self, contents: batches.Contents) -> bool:
+        """Sent through a real queue, a batch is freed by another thread, which leaves holes in the heap in time."""
+        is_sendable = len(contents.parts) <= _MOST_TENSORS_POSTED and "batch device" not in self.flaws
+        return self._queue is not None and is_sendable and self._posted < _MOST_POSTED
+
+    def _await_delivery(self) -> None:
+        self._posted += 1
+        self._queue.join()
 
     def reading(self) -> Reading:
         freed, status = memory.freed() - self._freed, memory.status()
@@ -129,7 +142,6 @@ class BatchMaker:
             "writable": status.get("VmData", status["RssAnon"]),
             "collections": [generation["collections"] for generation in gc.get_stats()],
             "flaws": self.flaws,
-            "frays": self.is_made_by_torch and memory.frays_aligned_blocks(),
         }
 
     def collect(self) -> int:
@@ -152,8 +164,10 @@ def _lengths(owner: object, name: str, depth: int = 0) -> Iterator[tuple[str, in
 class Worker:
     """A `BatchMaker` in a process of its own or, with no start method, in this one. `parcel` is the last batch sent."""
 
-    def __init__(self, source: WorkerInputs, method: str | None) -> None:
+    def __init__(self, source: WorkerInputs, method: str | None, *, posts: bool = False) -> None:
+        """One that `posts` sends each batch that it measures through a queue, as torch's own workers do."""
         self.method = method
+        self._queue: Any = None
         self.parcel: batches.Parcel | None = None
         self._process: Any = None
         if method is None:
@@ -161,11 +175,13 @@ class Worker:
             return
         context: Any = multiprocessing.get_context(method)
         self._connection, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(source, theirs), daemon=True)
+        self._queue = context.JoinableQueue() if posts else None
+        process = context.Process(target=_serve, args=(source, theirs, self._queue), daemon=True)
         with theirs, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             process.start()
         self._process = process
+        child.emit(ours=process.pid)
 
     def _keep(self, contents: batches.Contents) -> None:
         self.parcel = batches.Parcel(contents.piped, contents.parts, contents.pieces())
@@ -179,7 +195,7 @@ class Worker:
         try:
             with suppress(ConnectionError):  # its last words are still to be read
                 self._connection.send((name, arguments))
-            while self._connection.poll(patience):
+            while self._await_word(patience):
                 kind, answer = self._connection.recv()
                 if kind == "error":
                     raise WorkerError(answer)
@@ -193,15 +209,26 @@ class Worker:
             ending = f"was ended by signal {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
         raise WorkerError(child.describe(ChildProcessError(f"a worker {ending}")))
 
+    def _await_word(self, patience: float | None) -> bool:
+        """Batches that come through the queue meanwhile are received, and dropped."""
+        sources = [self._connection, self._queue._reader] if self._queue else [self._connection]
+        while ready := multiprocessing.connection.wait(sources, patience):
+            if self._connection in ready:
+                return True
+            self._queue.get()
+            self._queue.task_done()
+        return False
+
     def close(self) -> None:
         if self._process:
             process, self._process = self._process, None
             process.kill()
             process.join()
             self._connection.close()
+            self._queue = None
 
 
-def _serve(source: WorkerInputs, connection: Any) -> None:
+def _serve(source: WorkerInputs, connection: Any, queue: Any) -> None:
     def send(contents: batches.Contents) -> None:
         connection.send(("batch", (contents.piped, contents.parts)))
         for piece in contents.pieces():
@@ -210,7 +237,9 @@ def _serve(source: WorkerInputs, connection: Any) -> None:
     try:
         _become_worker(source)
         memory.trim()  # or it would grow unseen, into what its parent had freed
-        reader = BatchMaker(source, send)
+        if queue:
+            queue._on_queue_feeder_error = lambda error, _batch: connection.send(("error", child.describe(error)))
+        reader = BatchMaker(source, send, queue)
         while True:
             name, arguments = connection.recv()
             connection.send(("answer", getattr(reader, name)(*arguments)))
@@ -226,7 +255,6 @@ def _become_worker(source: WorkerInputs) -> None:
 
     global is_worker
     is_worker = True
-    sys.settrace(None)
     if sys.platform != "win32":
         import resource
 
@@ -236,7 +264,7 @@ def _become_worker(source: WorkerInputs) -> None:
     torch.set_num_threads(1)
     if not source.workers:
         return
-    torch.UntypedStorage._new_shared = staticmethod(batches.new_shared)  # type: ignore[method-assign]
+    batches.avoid_shm()
     seed = torch.initial_seed() % 2**62 + source.number
     random.seed(seed)
     torch.manual_seed(seed)

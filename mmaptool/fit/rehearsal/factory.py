@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import warnings
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from mmaptool.errors import UsageError
-from mmaptool.fit.inside import session
+from mmaptool.fit.inside import hooks
 from mmaptool.fit.inside.child import emit, run_child, step
 from mmaptool.fit.plan.workload import Loader
 from mmaptool.inputs.user_code import load_callable
+
+_STEPS = 3  # the survey does the reading, and these show what a loop holds
 
 
 def main(task: dict[str, Any]) -> None:
@@ -29,8 +32,8 @@ def main(task: dict[str, Any]) -> None:
     given = Loader(**task["loader"])
     loader = given if theirs is None else _with_their_options(given, theirs, task["named"])
     warnings.simplefilter("ignore")
-    session.install(task | {"start_method": loader.start_method})
-    for _batch in _build_loader(dataset, loader, theirs):
+    hooks.install(task | {"start_method": loader.start_method})
+    for _batch in itertools.islice(_build_loader(dataset, loader, theirs), _STEPS):
         pass
 
 

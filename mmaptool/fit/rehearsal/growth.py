@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from mmaptool.fit import costs
 from mmaptool.fit.inside.records import Kind, LoaderSurvey, Reading
+from mmaptool.fit.judge import constants
 from mmaptool.units import MiB
 
 _PAGE = 4096
+_MOST_DOUBLINGS = 3  # a heap's holes level off once there is one for every block that is asked for
 BEYOND_DOUBT = 8 * MiB  # less growth than this, with no attribute to blame, may be a library warming up
 
 
@@ -41,6 +43,14 @@ class Curve:
     def _highs(self) -> list[int]:
         return list(itertools.accumulate(self.amounts, max))
 
+    def at_slowing(self, samples: float) -> int:
+        """For what rises ever more slowly: by as much for each doubling of the samples as in the last one seen."""
+        read = self.samples[-1]
+        if samples <= read or not read:
+            return int(np.interp(samples, self.samples, self._highs))
+        rise = self._highs[-1] - float(np.interp(read / 2, self.samples, self._highs))
+        return int(self._highs[-1] + rise * min(math.log2(samples / read), _MOST_DOUBLINGS))
+
     def at(self, samples: float) -> int:
         beyond = self.rate * max(samples - self.samples[-1], 0)
         seen = float(np.interp(samples, self.samples, self._highs))
@@ -66,7 +76,7 @@ class WorkerGrowth:
         self.holes = Curve(self.allocated.samples, holes, MiB)
         # Its start-up, and the pages of its parent's that it goes on to write: at most those of the Dataset's objects.
         self.copied = curve(copied, MiB, copied(readings[min(1, len(readings) - 1)]) + survey.held(Kind.OBJECTS))
-        most_tables = survey.address_space * costs.PAGE_TABLE_ENTRY / _PAGE
+        most_tables = survey.address_space * constants.PAGE_TABLE_ENTRY / _PAGE
         self.tables = curve(lambda reading: reading.tables, MiB // 16, most_tables)
         self.descriptors = curve(lambda reading: reading.descriptors, 8)
         self.mappings = curve(lambda reading: reading.mappings, 64)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mmaptool.fit.inside.records import LoaderSurvey
+from mmaptool.fit.inside.records import Kind, LoaderSurvey
 from mmaptool.fit.rehearsal.growth import WorkerGrowth
+from mmaptool.fit.rehearsal.measurement import LoaderRecord
 
 # That chance puts more bytes in flight, at some point of the run: than the peak, and than the most workers allow for.
 RISK, WARY_RISK = 0.5, 0.02
@@ -18,10 +21,13 @@ _LONGEST_WINDOW = 512  # batches; longer ones are in proportion
 
 
 class MeasuredLoader:
-    """One loader, with the sizes that all its ranks saw."""
+    """One loader, with the sizes that all its ranks saw. The target's data is `data_scale` times what was here."""
 
-    def __init__(self, surveys: list[LoaderSurvey]) -> None:
-        self.survey = max(surveys, key=lambda survey: (len(survey.readings) > 1, survey.batch_bytes))
+    def __init__(self, record: LoaderRecord, name: str, data_scale: float = 1) -> None:
+        surveys = record.surveys
+        self.record, self.name, self.data_scale = record, name, data_scale
+        self.as_measured = max(surveys, key=lambda survey: (len(survey.readings) > 1, survey.batch_bytes))
+        self.survey = _scaled(self.as_measured, data_scale)
         self.growth = WorkerGrowth(self.survey)
         shares = [survey.coverage for survey in surveys]
         self.coverage = None if None in shares else sum(filter(None, shares)) / len(shares)
@@ -31,7 +37,7 @@ class MeasuredLoader:
 
     @property
     def is_complete(self) -> bool:
-        return self.coverage is not None and self.coverage >= 1
+        return self.coverage is not None and self.coverage >= 1 >= self.data_scale
 
     @cached_property
     def spread(self) -> float:
@@ -42,10 +48,6 @@ class MeasuredLoader:
     def varies(self) -> bool:
         # The smallest may be no more than an epoch's last.
         return bool(self.sizes[0] > 1.25 * self.sizes[max(len(self.sizes) - 1 - self._pooled, 0)])
-
-    def among_largest(self, rank: int, batches: float) -> float:
-        """The batch of that rank by size, among so many taken at random, in units of the largest of all."""
-        return float(np.quantile(self.sizes, max(1 - rank / batches, 0)) / max(self.sizes[0], 1))
 
     def window(self, count: int, ranks: int, risk: float) -> float:
         """The most that `count` batches in a row take in each rank, in units of the largest batch.
@@ -87,3 +89,16 @@ class MeasuredLoader:
         """Running totals of the epoch's batches, in many orders."""
         orders = np.random.default_rng(0).permuted(np.tile(self.sizes, (_SHUFFLES, 1)), axis=1)
         return np.cumsum(np.pad(orders, ((0, 0), (1, 0))), axis=1, dtype=np.float64)
+
+
+def _scaled(survey: LoaderSurvey, scale: float) -> LoaderSurvey:
+    if scale == 1:
+        return survey
+    return replace(
+        survey,
+        length=survey.length and math.ceil(survey.length * scale),
+        batches=survey.batches and math.ceil(survey.batches * scale),
+        order_bytes=int(survey.order_bytes * scale),
+        address_space=survey.address_space + int(survey.held(Kind.MAPPED) * (scale - 1)),
+        holdings=[replace(each, size=each.size * scale) for each in survey.holdings],
+    )

@@ -1,0 +1,150 @@
+"""The variables in which a script counts its steps, and the numbers at which it may do something else.
+
+Skipping part of a loop must look to the script as if those steps had run. So the whole numbers within reach of the
+running frames are read between steps. One that rises by the same amount each time is a counter, and is moved on when
+steps are skipped. One that stays as it is may be a schedule, such as the 500 of `if step % 500 == 0`, and is called a
+milestone: skipping stops just short of each, so that whatever the script does there really runs.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from . import frames, trainers
+
+_DEEPEST = 3  # attributes, as in Lightning's `self.batch_progress.total.ready`
+_MOST_ITEMS = 300  # a longer dict holds data, and not options
+_LARGEST_MILESTONE = 10**10
+_NOT_ENTERED = (type, ModuleType, FunctionType, torch.Tensor, numpy.ndarray, torch.nn.Module, torch.utils.data.Dataset)
+
+
+class Buffer(NamedTuple):
+    """A container that stops growing once it is full, as a replay buffer does."""
+
+    items: Collection[Any]
+    capacity: int
+
+
+class Number(NamedTuple):
+    """A whole number, and where it is: in a dict, or among a frame's variables. With no owner it is never changed."""
+
+    owner: dict[str, Any] | FrameType | None
+    name: str
+    value: int
+    buffer: Buffer | None = None  # whose length it is
+
+
+def read() -> dict[str, Number]:
+    """The numbers within reach, each under a path that is the same in every round of a loop."""
+    numbers: dict[str, Number] = {}
+    entered: set[int] = set()
+    for depth, frame in enumerate(reversed(list(_running_frames()))):
+        code = frame.f_code
+        root, variables = f"{depth}:{code.co_name}", frames.variables(frame)
+        is_module = not code.co_flags & 1  # CO_OPTIMIZED
+        if is_module or frames.is_users(code.co_filename):
+            numbers.update(_within(frame.f_globals, f"{frame.f_globals.get('__name__')}", 0, entered))
+        if frames.is_users(code.co_filename):
+            numbers.update(
+                (f"{root}={each}", Number(None, "", int(each))) for each in code.co_consts if _is_whole(each)
+            )
+        if not is_module:
+            for name, value in variables.items():
+                if type(value) is int:
+                    numbers[f"{root}.{name}"] = Number(frame, name, value)
+                else:
+                    numbers.update(_inside(value, f"{root}.{name}", 1, entered, is_running=name == "self"))
+    return numbers
+
+
+def _running_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        is_ours = frame.f_globals.get("__package__") == __package__ and frame.f_code.co_name != "counted_items"
+        if not (is_ours or frames.is_python_itself(frame.f_code.co_filename) or frames.package_of(frame) == "torch"):
+            yield frame
+        frame = frame.f_back
+
+
+def _is_whole(value: object) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())
+
+
+def _within(
+    names: dict[str, Any], path: str, depth: int, entered: set[int], *, may_change: bool = True
+) -> Iterator[tuple[str, Number]]:
+    if id(names) in entered:
+        return
+    entered.add(id(names))
+    for name, value in list(names.items()):
+        if _is_whole(value):
+            owner = names if may_change and type(value) is int else None
+            yield f"{path}.{name}", Number(owner, name, int(value))
+        elif not str(name).startswith("__"):
+            yield from _inside(value, f"{path}.{name}", depth + 1, entered)
+
+
+def _inside(
+    value: object, path: str, depth: int, entered: set[int], *, is_running: bool = False
+) -> Iterator[tuple[str, Number]]:
+    """The numbers in a dict or an object. One that `is_running` has a method on the stack."""
+    kind = type(value)
+    package = str(kind.__module__).partition(".")[0]
+    if depth > _DEEPEST or package in ("torch", "logging", __package__) or issubclass(kind, _NOT_ENTERED):
+        return
+    if kind is deque and isinstance(value, deque) and value.maxlen:
+        yield path, Number(None, "", len(value), Buffer(value, value.maxlen))
+    elif isinstance(value, dict) and issubclass(kind, dict):
+        if len(value) <= _MOST_ITEMS:
+            yield from _within(value, path, depth, entered)
+    elif kind.__dictoffset__:
+        attributes = object.__getattribute__(value, "__dict__")
+        # A container's counters are positions in its data, as in a replay buffer, and skipping adds no data.
+        holds_arrays = any(issubclass(type(each), torch.Tensor | numpy.ndarray) for each in attributes.values())
+        may_change = is_running or not (holds_arrays or hasattr(kind, "__len__"))
+        yield from _within(attributes, path, depth, entered, may_change=may_change)
+        if hasattr(kind, "sample"):  # a replay buffer in a list, whose greatest number is its capacity
+            capacity = max((each for each in attributes.values() if type(each) is int), default=0)
+            for name, items in attributes.items():
+                if type(items) is list and len(items) < capacity:
+                    yield f"{path}.{name}", Number(None, "", len(items), Buffer(items, capacity))
+
+
+def rises(earlier: Mapping[str, int], later: Mapping[str, int]) -> dict[str, int]:
+    return {path: later[path] - value for path, value in earlier.items() if path in later}
+
+
+def move_on(numbers: Mapping[str, Number], rates: Mapping[str, int], times: int) -> None:
+    """Raise each counter as if its loop had gone round so many more times."""
+    for path, rate in rates.items():
+        owner, name, value, _ = numbers.get(path) or Number(None, "", 0)
+        if isinstance(owner, dict):
+            owner[name] = value + rate * times
+        elif owner:
+            owner.f_locals[name] = value + rate * times
+            if sys.version_info < (3, 13):
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(owner), 0)
+            frames.variables(owner)  # which drops the snapshot that writing made
+
+
+def milestones(constants: Mapping[str, int], *, lowest: int, highest: float, most: float) -> list[int]:
+    """Those in this range, in order. If there are more than `most`, those that a schedule is least likely to be go."""
+    within = {path: value for path, value in constants.items() if lowest <= value <= min(highest, _LARGEST_MILESTONE)}
+    every = sorted(set(within.values()))
+    if len(every) <= most:
+        return every
+    scheduled = {value for path, value in within.items() if path.endswith(trainers.SCHEDULES)}
+    powers_of_two = [value for value in every if value.bit_count() == 1]
+    likely = sorted({*scheduled, *(value for value in every if value % 5 == 0), *powers_of_two[-1:]})
+    if len(likely) <= most or highest > _LARGEST_MILESTONE:  # one of them may be where a loop of no known length ends
+        return likely or every
+    # What happens every 100 steps happens at step 500 too.
+    return [value for value in likely if not any(later > value and later % value == 0 for later in likely)]

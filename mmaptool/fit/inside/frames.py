@@ -1,0 +1,67 @@
+"""Where the script is: its running frames, and which of them are the user's own."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+
+_MMAPTOOL = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+
+
+@functools.cache
+def is_python_itself(path: str) -> bool:
+    """Whether the file is part of the standard library, or was made up by it."""
+    return path.startswith("<frozen") or (path.startswith(sysconfig.get_path("stdlib")) and not _INSTALLED.search(path))
+
+
+@functools.cache
+def is_users(path: str) -> bool:
+    """Whether the file is the user's, and not a library's. A package that was run with -m counts as the user's."""
+    if path.startswith(_MMAPTOOL) or is_python_itself(path) or os.path.basename(path) == "sitecustomize.py":
+        return False
+    main = sys.modules["__main__"]
+    if getattr(main, "__package__", None) and path.startswith(os.path.dirname(main.__file__ or "<") + os.sep):
+        return True
+    return not _INSTALLED.search(path)
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def stack() -> Iterator[FrameType]:
+    """The running frames, the innermost first, without those of mmaptool."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if not frame.f_code.co_filename.startswith(_MMAPTOOL):
+            yield frame
+        frame = frame.f_back
+
+
+def users_line() -> str:
+    """The innermost line of the user's own code that is running, such as `train.py:12`. It is empty if none is."""
+    for frame in stack():
+        if is_users(frame.f_code.co_filename):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return ""
+
+
+def call_path() -> str:
+    """Every running line. It tells apart two calls of one helper, and is the same in each round of a loop."""
+    return " ".join(f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in stack())
+
+
+def variables(frame: FrameType) -> dict[str, object]:
+    """A copy of the frame's local variables."""
+    local_variables = frame.f_locals
+    copy = dict(local_variables)
+    # Before Python 3.13, reading them leaves a snapshot on the frame, which would keep this step's tensors alive.
+    if type(local_variables) is dict and frame.f_code.co_flags & 1 and frame.f_trace is None:  # CO_OPTIMIZED
+        local_variables.clear()
+    return copy

@@ -1,0 +1,173 @@
+"""Where the rehearsal meets torch: its loaders, modules, backward passes, optimizers and checkpoints."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from . import child, cores, cuda, frames, options
+from .passes import Pass
+from .ranges import StandIns
+from .session import Session
+
+Wrapper = Callable[..., Any]  # it takes the function that it wraps, and then that function's arguments
+
+
+def install(task: dict[str, Any]) -> None:
+    """Call it once torch has been imported."""
+    needed = [(torch.utils.data._utils.worker, "_worker_info"), (torch.utils.data._utils.worker, "WorkerInfo")]
+    for owner, name in (*needed, (torch.UntypedStorage, "_new_shared"), (DataLoader, "_get_iterator")):
+        if not hasattr(owner, name):
+            cause = f"torch {torch.__version__} lacks {name}, by which a worker is measured"
+            child.emit(misuse=[cause, "upgrade mmaptool; `mmaptool plan` and `mmaptool watch` work with any torch"])
+            child.await_end()
+    if task["stands_in_for_gpus"]:
+        cuda.stand_in(task["stands_in_for_gpus"])
+    options.watch_argparse()
+    _Hooks(task).install()
+
+
+def _wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+    real = getattr(owner, name)
+
+    @functools.wraps(real)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(real, *arguments, **keywords)
+
+    setattr(owner, name, wrapped)
+
+
+class _Hooks:
+    def __init__(self, task: dict[str, Any]) -> None:
+        self._task = task
+        self._session = Session(task)
+        self._stand_ins = StandIns(lambda numbers: self.session.follow(numbers), self._is_between_models)
+        self._has_safetensors = False
+
+    @property
+    def session(self) -> Session:
+        """A process that the script forks to train in has one of its own."""
+        if self._session.pid != os.getpid() and self._session.is_watching:
+            self._session = Session(self._task)
+        return self._session
+
+    def _is_between_models(self) -> bool:
+        return not self._session.thread.model_depth and self._session.is_watching
+
+    def install(self) -> None:
+        self._hook_loader(DataLoader)
+        DataLoader.__init_subclass__ = classmethod(self._on_subclass)  # type: ignore[assignment,arg-type]
+        self._hook_modules()
+        _wrap(torch.autograd, "backward", self._backward)
+        _wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
+        optimizers = sys.modules["torch.optim.optimizer"]
+        optimizers.register_optimizer_step_pre_hook(self._before_update)
+        optimizers.register_optimizer_step_post_hook(self._after_update)
+        _wrap(torch, "save", self._save)
+        _wrap(torch.Tensor, "share_memory_", self._share_memory)
+        for module in (multiprocessing, torch.multiprocessing):
+            _wrap(module, "set_start_method", self._set_start_method)
+        _wrap(sys, "excepthook", self._on_uncaught)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._on_fork)
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """With the modules that the script has imported since."""
+        self._stand_ins.put_in_place()
+        cores.show(self._task.get("cpus"))
+        safetensors = sys.modules.get("safetensors.torch")
+        if hasattr(safetensors, "serialize_file") and not self._has_safetensors:
+            self._has_safetensors = True
+            _wrap(safetensors, "serialize_file", self._save)  # libraries have imported save_file, which calls this
+
+    def _on_fork(self) -> None:
+        if self._session.is_watching:
+            child.emit(forked_from=os.getppid())
+
+    def _on_subclass(self, kind: Any, **keywords: Any) -> None:
+        super(DataLoader, kind).__init_subclass__(**keywords)  # type: ignore[misc]
+        self._hook_loader(kind)
+
+    def _hook_loader(self, kind: Any) -> None:
+        """torchdata's loader neither calls torch's constructor nor uses its iterators."""
+        if "_get_iterator" in vars(kind):
+            _wrap(kind, "_get_iterator", self._get_iterator)
+            if "__init__" in vars(kind):
+                _wrap(kind, "__init__", self._make_loader)
+
+    def _make_loader(self, real: Any, loader: Any, *arguments: Any, **keywords: Any) -> None:
+        real(loader, *arguments, **keywords)
+        if self.session.is_watching:
+            self.session.loaders.add(loader)
+            self._catch_up()
+
+    def _get_iterator(self, real: Any, loader: Any) -> Any:
+        if not self.session.is_watching:
+            return real(loader)
+        self._catch_up()
+        return Pass(self.session, loader)
+
+    def _hook_modules(self) -> None:
+        call, is_compiling = torch.nn.Module.__call__, torch._utils.is_compiling
+        is_compiling = getattr(torch.compiler, "is_compiling", is_compiling)
+
+        @functools.wraps(call)
+        def call_module(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            if is_compiling() or not self._is_between_models():
+                return call(module, *arguments, **keywords)
+            is_learning = torch.is_grad_enabled() and getattr(module, "training", False)
+            with self.session.running_model("forward" if is_learning else "evaluate"):
+                return call(module, *arguments, **keywords)
+
+        torch.nn.Module.__call__ = call_module  # type: ignore[method-assign]
+
+    def _backward(self, real: Any, *arguments: Any, **keywords: Any) -> None:
+        if not self._is_between_models():
+            real(*arguments, **keywords)
+            return
+        with self.session.running_model("train"):
+            real(*arguments, **keywords)
+        self.session.after_backward()
+
+    def _make_optimizer(self, real: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> None:
+        real(optimizer, *arguments, **keywords)
+        if self.session.is_watching:
+            self.session.meter.optimizers.add(optimizer)
+            self._catch_up()
+
+    def _before_update(self, *_: object) -> None:
+        if self._is_between_models():
+            self.session.meter.enter_model("train")
+
+    def _after_update(self, optimizer: object, *_: object) -> None:
+        if self._is_between_models():
+            self.session.meter.leave_model()
+            self.session.after_update(optimizer)
+
+    def _save(self, real: Any, *arguments: Any, **keywords: Any) -> Any:
+        """It only marks the phase. The file is really written, inside the containment."""
+        if not self._is_between_models():
+            return real(*arguments, **keywords)
+        with self.session.saving():
+            return real(*arguments, **keywords)
+
+    def _share_memory(self, real: Any, tensor: Any) -> Any:
+        if self.session.is_watching and tensor.device.type == "cpu" and not tensor.is_shared():
+            child.emit(shares=[frames.users_line(), tensor.untyped_storage().nbytes()])
+        return real(tensor)
+
+    def _set_start_method(self, real: Any, method: str | None, *arguments: Any, **keywords: Any) -> None:
+        real(method, *arguments, **keywords)
+        self.session.loaders.chosen_start_method = method
+
+    def _on_uncaught(self, real: Any, kind: Any, error: BaseException, traceback: Any) -> None:
+        real(kind, error, traceback)
+        self.session.fail(error)

@@ -1,0 +1,194 @@
+"""The script's DataLoaders: each is surveyed once, and a loader that is only made again is known for the same one."""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from . import child, frames, options, shm_files, trainers
+from .batches import Served
+from .clock import Clock, local_ranks
+from .order import length_of, sampler_of
+from .records import Held, LoaderSurvey
+from .survey import Budget, Surveyor
+from .worker import Worker, WorkerError
+
+_FIRST_SURVEYS, _LATER_SURVEY = 16.0, 3.0  # seconds: for all that were made before the first batch, and for each other
+_MOST_AT_A_LINE = 4  # where a line makes a loader of other data each time, the later ones are taken to be alike
+
+
+@dataclass(eq=False)
+class KnownLoader:
+    """One loader of the script, through all the objects that it has been made as."""
+
+    place: int
+    made_at: str
+    loader: Callable[[], Any]  # a weak reference
+    workers_options: list[str] = field(default_factory=list)
+    batch_size_options: list[str] = field(default_factory=list)
+    is_copy: bool = False  # a trainer has put a loader of its own in place of the script's
+    traits: tuple[object, ...] = ()  # of the loader that was surveyed
+    dataset_id: int = 0
+    surveyor: Surveyor | None = None
+    is_unreadable: bool = False  # before the script has come to it; the script may yet make it readable
+    passes: int = 0
+    served: list[Served] = field(default_factory=list)
+    feeder: Worker | None = None  # kept from pass to pass where it takes seconds to start one
+
+
+def _traits(loader: Any) -> tuple[object, ...]:
+    return type(loader.dataset), loader.num_workers, loader.batch_size, loader.prefetch_factor
+
+
+def _dataset_of(known: KnownLoader) -> Any:
+    return trainers.unwrapped(getattr(known.loader(), "dataset", None))
+
+
+class Loaders:
+    def __init__(self, task: dict[str, Any], clock: Clock, open_places: Callable[[], set[int]]) -> None:
+        self._task, self._clock, self._open_places = task, clock, open_places
+        self.known: list[KnownLoader] = []
+        self.chosen_start_method: str | None = None
+        self._places = 0
+        self._has_surveyed = False
+
+    def add(self, loader: Any) -> KnownLoader:
+        """The script has made this loader."""
+        for known in self.known:
+            if known.loader() is loader:
+                return known
+        if trainers.is_rebuilding():
+            originals = [known for known in self.known if _dataset_of(known) is trainers.unwrapped(loader.dataset)]
+            for known in sorted(originals, key=lambda known: (known.is_copy, known.passes > 0)):
+                known.loader, known.is_copy = weakref.ref(loader), True
+                return known
+        made = self._new(loader, frames.users_line())
+        made.workers_options = options.for_workers(loader.num_workers)
+        made.batch_size_options = options.for_batch_size(loader.batch_size or 1)
+        return made
+
+    def _new(self, loader: Any, made_at: str) -> KnownLoader:
+        self.known = [known for known in self.known if known.surveyor or known.loader() is not None]
+        self.known.append(KnownLoader(self._places, made_at, weakref.ref(loader)))
+        self._places += 1
+        return self.known[-1]
+
+    def ready(self, loader: Any) -> KnownLoader:
+        """The script begins a pass over this loader. It is surveyed now, with any others that are waiting."""
+        known = self.add(loader)
+        if not known.surveyor:
+            known = self._made_again(known, loader) or known
+        if known.surveyor and (known.traits != _traits(loader) or not _is_like(known, loader)):
+            known = self.changed(known, loader)
+        waiting = [each for each in self.known if not (each.surveyor or each.is_unreadable or each is known)]
+        waiting = [each for each in waiting if each.loader() is not None and not self._made_again(each, each.loader())]
+        seconds = _LATER_SURVEY * (1 + len(waiting)) if self._has_surveyed else _FIRST_SURVEYS
+        ends = time.time() + self._clock.allow(self._task.get("survey_seconds") or seconds)
+        if not known.surveyor:
+            self._survey(known, loader, (ends - time.time()) * (0.6 if waiting else 1))
+        for count, other in enumerate(waiting):
+            try:
+                self._survey(other, other.loader(), (ends - time.time()) / (len(waiting) - count))
+            except Exception:
+                other.surveyor, other.is_unreadable = None, True
+        self._has_surveyed = True
+        return known
+
+    def changed(self, known: KnownLoader, loader: Any) -> KnownLoader:
+        """The loader no longer gives what was surveyed, so from here on it counts as another."""
+        known.loader = lambda: None
+        child.emit(replaced=known.place)
+        successor = self._new(loader, known.made_at)
+        successor.workers_options, successor.batch_size_options = known.workers_options, known.batch_size_options
+        return successor
+
+    def _made_again(self, made: KnownLoader, loader: Any) -> KnownLoader | None:
+        """The earlier loader that this one repeats, which then takes its place."""
+        alike = [each for each in self.known if each.surveyor and each.passes and each.place not in self._open_places()]
+        alike = [each for each in alike if (each.made_at, each.traits) == (made.made_at, _traits(loader))]
+        same = [each for each in alike if each.dataset_id == id(loader.dataset) and _is_like(each, loader)]
+        if not same and len(alike) < _MOST_AT_A_LINE:
+            return None
+        earlier = (same or alike)[-1]
+        earlier.loader = made.loader
+        self.known.remove(made)
+        return earlier
+
+    def _survey(self, known: KnownLoader, loader: Any, seconds: float) -> None:
+        survey = self._describe(known, loader)
+        child.step(f"reading {survey.dataset}")
+
+        def budget() -> Budget:
+            self._clock.start()
+            deadline = math.inf if self._task["full"] else time.time() + seconds
+            return Budget(deadline, self._task["growth"] // local_ranks())
+
+        known.surveyor, known.traits, known.dataset_id = Surveyor(survey), _traits(loader), id(loader.dataset)
+        began, in_shm = time.time(), shm_files.loose_size()
+        try:
+            known.surveyor.run(loader, budget, whole=self._task["full"])
+        except WorkerError:
+            if survey.sizes:
+                child.emit(survey=asdict(survey))
+            raise
+        finally:
+            self._clock.ours += time.time() - began
+        survey.shm_files = max(shm_files.loose_size() - in_shm, 0)
+        child.emit(survey=asdict(survey))
+
+    def _describe(self, known: KnownLoader, loader: Any) -> LoaderSurvey:
+        dataset = source = trainers.unwrapped(loader.dataset)
+        while isinstance(source, Subset):
+            source = source.dataset
+        return LoaderSurvey(
+            known.place,
+            type(dataset).__name__,
+            known.made_at,
+            loader.num_workers,
+            loader.batch_size or 1,
+            loader.prefetch_factor or 2,
+            self._start_method(loader),
+            loader.persistent_workers,
+            loader.pin_memory,
+            isinstance(loader.dataset, IterableDataset),
+            length_of(loader.dataset),
+            source=type(source).__name__,
+            keeps_descriptors=torch.multiprocessing.get_sharing_strategy() == "file_descriptor",
+            workers_options=known.workers_options,
+            batch_size_options=known.batch_size_options,
+        )
+
+    def _start_method(self, loader: Any) -> str:
+        """The one that the script chose; or else the target's default; or else the default of the script's Python."""
+        if self._task["only_spawn"]:
+            return "spawn"
+        if loader.multiprocessing_context:
+            return str(loader.multiprocessing_context.get_start_method())
+        default = multiprocessing.get_all_start_methods()[0]
+        inherited = multiprocessing.get_start_method(allow_none=True)  # a spawned rank has its parent's
+        chosen = self.chosen_start_method or (inherited if inherited != default else None)
+        return str(chosen or self._task["start_method"] or default)
+
+    def held(self) -> list[Held]:
+        for known in self.known:
+            known.served = [each for each in known.served if each.is_held or each.forks]
+        return [
+            Held(known.place, len(tensors), sum(each.size for each in tensors), sum(each.share for each in tensors))
+            for known in self.known
+            if (tensors := known.served)
+        ]
+
+
+def _is_like(known: KnownLoader, loader: Any) -> bool:
+    """Whether it has about as many batches as were surveyed. A sampler that packs them may give a few more or fewer."""
+    assert known.surveyor
+    surveyed, present = known.surveyor.survey.batches, length_of(sampler_of(loader))
+    return known.surveyor.survey.is_stream or not (surveyed and present) or abs(present / surveyed - 1) < 0.1

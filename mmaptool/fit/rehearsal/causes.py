@@ -1,0 +1,256 @@
+"""What in a measured script is to blame for its needs, in the user's own words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from mmaptool.findings import Code, Finding, Fix, Verdict, worst
+from mmaptool.fit.inside.records import Holding, Kind
+from mmaptool.fit.rehearsal.loading import Loading
+from mmaptool.fit.rehearsal.measurement import Growth
+from mmaptool.fit.rehearsal.variant import WORTH_NAMING, Variant
+from mmaptool.machine.limits import fixes
+from mmaptool.machine.limits.checks import Check
+from mmaptool.units import format_count, format_size
+
+MEMORY = (Code.HOST_OOM_KILL, Code.COMMIT_LIMIT, Code.HOST_ALLOC_REFUSED, Code.ADDRESS_SPACE)
+MANY_TENSORS = 64  # in one batch
+TRIM_HEAPS = Fix("have malloc give freed memory back, at some cost in speed: MALLOC_MMAP_THRESHOLD_=65536")
+_MOST_NAMED = 5
+_REAL_PART = 0.1  # of a need; what takes less is not blamed for it
+
+
+def mistakes(job: Variant) -> Iterator[Finding]:
+    for loading in job.loadings:
+        survey = loading.survey
+        if loading.workers and survey.obstacle:
+            message = f"{survey.start_method} cannot start the workers of {loading.loader.name}: {survey.obstacle}"
+            yield Finding(Code.PICKLED_DATA, Verdict.FAILS, message, fixes=(Fix("mend that"),))
+        flaws = survey.flaws if survey.pin_memory else {}
+        if "batch device" in flaws:
+            name, device = flaws["batch device"]
+            message = f"{name} is on {device}, and only CPU tensors can be pinned"
+            yield Finding(Code.PIN_CUDA_TENSOR, Verdict.FAILS, message, fixes=fixes.advice(Code.PIN_CUDA_TENSOR))
+        if "batch overlap" in flaws:
+            name, strides = flaws["batch overlap"]
+            message = f"{name} is an expand()ed tensor ({strides}), which cannot be pinned"
+            yield Finding(Code.OVERLAPPING_TENSOR, Verdict.FAILS, message, fixes=fixes.advice(Code.OVERLAPPING_TENSOR))
+
+
+def causes(job: Variant, checks: Sequence[Check], in_flight: Mapping[str, int]) -> Iterator[Finding]:
+    """`in_flight` is the most batches that each loader has at once, by its name."""
+    # A Dataset alone does not say how long it is read, so any growth may come to matter.
+    least = Verdict.FITS if job.measurement.is_script else Verdict.TIGHT
+    yield from _shm(job, nearest(checks, Code.SHM_FULL), in_flight)
+    yield from _data_in_ram(job, nearest(checks, *MEMORY))
+    for key in job.measurement.growths:
+        yield from _loop_growth(job, key, checks)
+    for loading in job.loadings:
+        yield from _copies(job, loading, nearest(checks, *MEMORY))
+        yield from _many_tensors(loading, nearest(checks, Code.OPEN_FILES, Code.MAP_COUNT))
+        yield from _worker_growth(job, loading, checks, least)
+        yield from _holes(job, loading, nearest(checks, *MEMORY))
+        if job.collate_is_assumed:
+            yield from _expanded_sample(loading)
+
+
+def nearest(checks: Sequence[Check], *codes: Code) -> Finding:
+    found = [check for check in checks if check.finding.code in codes]
+    closest = max(found, key=lambda check: (check.finding.verdict.severity, check.fullness), default=None)
+    return closest.finding if closest else Finding(codes[0], Verdict.FITS, "")
+
+
+def _share_of_blame(limit: Finding, size: float) -> Verdict:
+    return limit.verdict if size > _REAL_PART * (limit.needed or 0) else Verdict.FITS
+
+
+def _blaming(limit: Finding, verdict: Verdict, lines: Sequence[str], *advice: Fix) -> Finding:
+    """The judge adds the cures that work to a limit that is troubled. `advice` is for growth that fits so far."""
+    is_cured_by_judge = verdict == limit.verdict != Verdict.FITS
+    return replace(limit, verdict=verdict, message="\n".join(lines), fixes=() if is_cured_by_judge else advice)
+
+
+def held(loading: Loading, *kinds: Kind) -> list[Holding]:
+    return [each for each in loading.survey.holdings if each.kind in kinds and each.size >= WORTH_NAMING][:_MOST_NAMED]
+
+
+def describe(holding: Holding) -> str:
+    size = format_size(holding.size)
+    if holding.kind == Kind.OBJECTS:
+        return f"{holding.attribute} is a {size} {holding.type_name} of {round(holding.count - 1):,} Python objects"
+    if holding.count > 1 and "[*]" in holding.attribute:
+        return f"{holding.attribute} are {size} in {format_count(round(holding.count), holding.type_name)}"
+    return f"{holding.attribute} is a {size} {holding.type_name}"
+
+
+def _shm(job: Variant, limit: Finding, in_flight: Mapping[str, int]) -> Iterator[Finding]:
+    if limit.verdict == Verdict.FITS:
+        return
+    lines = [
+        f"share_memory_() at {each.line} moves {format_size(each.size)} there"
+        for each in job.measurement.shared_tensors
+        if each.size >= WORTH_NAMING
+    ]
+    own = max(scene.shm for scene in job.measurement.scenes)
+    if not lines and own >= WORTH_NAMING:
+        lines.append(f"the script's own files and segments there take {format_size(own)}")
+    for loading in job.loadings:
+        survey = loading.survey
+        if loading.workers and survey.pickles:
+            lines += [f"{describe(each)}, moved to /dev/shm for the workers" for each in held(loading, Kind.TENSOR)]
+        if loading.workers and survey.parts and loading.loader.record.phase:
+            size = format_size(sum(loading.parts))
+            size = f"up to {size}" if loading.loader.varies else size
+            name = loading.loader.name
+            lines.append(f"a batch of {name} is {size}, and {in_flight[name]} can be in /dev/shm at once")
+    for key, growth in job.measurement.growths.items():
+        if any(size > _REAL_PART * (limit.needed or 0) and each.workers for each, _, size in job.kept_batches(key)):
+            lines.append(_keeps_batches(job, key, growth))
+    yield _blaming(limit, limit.verdict, [*lines, f"the job {limit.message}"])
+
+
+def _data_in_ram(job: Variant, limit: Finding) -> Iterator[Finding]:
+    holdings = [replace(each, size=each.size * job.data_scale) for each, _ in job.data_in_ram()]
+    holdings = sorted((each for each in holdings if each.size >= WORTH_NAMING), key=lambda each: -each.size)
+    lines = [f"{describe(each)} in RAM" for each in holdings[:_MOST_NAMED]]
+    shared = [each for each in job.measurement.shared_tensors if each.size >= WORTH_NAMING]
+    lines += [f"share_memory_() at {each.line} holds {format_size(each.size)} twice while it copies" for each in shared]
+    size = sum(each.size for each in holdings) + sum(each.size for each in shared)
+    if _share_of_blame(limit, size * job.ranks) != Verdict.FITS:
+        yield _blaming(limit, limit.verdict, [*lines, f"the job {limit.message}"])
+
+
+def frugal_loop(growth: Growth) -> Fix:
+    if growth.phase == "train":
+        return Fix(f"in the loop at {growth.line}, keep loss.item() and not the loss, and keep no outputs")
+    return Fix(f"in the loop at {growth.line}, keep only what the metric needs of each batch, such as its argmax")
+
+
+def _keeps_batches(job: Variant, key: str, growth: Growth) -> str:
+    tensors = format_count(max(round(sum(each.tensors for each in growth.batches)), 1), "tensor")
+    names = " and ".join(loading.loader.name for loading, _, _ in job.kept_batches(key))
+    size = format_size(sum(each.size for each in growth.batches))
+    return f"the loop at {growth.line} keeps {tensors} ({size}) of each batch of {names}"
+
+
+def _loop_growth(job: Variant, key: str, checks: Sequence[Check]) -> Iterator[Finding]:
+    growth = job.measurement.growths[key]
+    after = f"after {round(job.steps_kept(growth)):,} steps, the job"
+    size = job.kept_bytes(key) * (1 + (growth.copies or 0))
+    if growth.is_certain and size >= WORTH_NAMING:
+        limit = nearest(checks, *MEMORY)
+        line = f"the loop at {growth.line} keeps {format_size(growth.size)} of each step"
+        line += ", and copies it all at its end" if growth.copies else ""
+        verdict = _share_of_blame(limit, size * job.ranks)
+        yield _blaming(limit, verdict, [line, f"{after} {limit.message}"], frugal_loop(growth))
+    kept = list(job.kept_batches(key))
+    limit = nearest(checks, Code.OPEN_FILES, Code.MAP_COUNT)
+    verdict = _share_of_blame(limit, sum(tensors for loading, tensors, _ in kept if loading.workers))
+    if verdict == Verdict.FITS:
+        limit = nearest(checks, *MEMORY)
+        verdict = _share_of_blame(limit, job.ranks * sum(size for _, _, size in kept))
+    if kept and verdict != Verdict.FITS:
+        yield _blaming(limit, verdict, [_keeps_batches(job, key, growth), f"{after} {limit.message}"])
+
+
+def _copied(loading: Loading) -> list[Holding]:
+    if not loading.workers or loading.copies_nothing:
+        return []
+    return held(loading, Kind.OBJECTS, *((Kind.MAPPED, Kind.BUFFER) if loading.survey.pickles else ()))
+
+
+def ways_not_to_copy(loading: Loading) -> list[Fix]:
+    map_lazily, share = fixes.advice(Code.PICKLED_DATA)[:2]
+    ways = []
+    for holding in _copied(loading):
+        if holding.kind == Kind.OBJECTS:
+            name = holding.attribute
+            ways.append(Fix(f"keep {name} in numpy arrays, or write it with mmaptool.write and use mmaptool.open"))
+        else:
+            ways.append(map_lazily if holding.kind == Kind.MAPPED else share)
+    return list(dict.fromkeys(ways))
+
+
+def _copies(job: Variant, loading: Loading, limit: Finding) -> Iterator[Finding]:
+    copied, readers = _copied(loading), loading.workers * job.ranks
+    if not copied:
+        return
+    whom = f"each of {readers} workers" if readers > 1 else "the worker"
+    how = f"copied to {whom}" if loading.survey.pickles else f"copied page by page into {whom} as they are read"
+    lines = [*(f"{describe(holding)}, {how}" for holding in copied), f"with the copies, the job {limit.message}"]
+    verdict = _share_of_blame(limit, readers * loading.copies)
+    if not job.measurement.is_script and any(holding.kind == Kind.MAPPED for holding in copied):
+        # A file is mapped so as not to be in RAM, and that a copy of it fits was worked out, not tried.
+        verdict = worst([verdict, Verdict.TIGHT])
+    yield Finding(Code.PICKLED_DATA, verdict, "\n".join(lines), limit.needed, limit.available)
+
+
+def _many_tensors(loading: Loading, limit: Finding) -> Iterator[Finding]:
+    if loading.workers and len(loading.parts) > MANY_TENSORS and limit.verdict != Verdict.FITS:
+        line = f"a batch of {loading.loader.name} holds {len(loading.parts):,} tensors, and each takes a descriptor"
+        yield _blaming(limit, limit.verdict, [line, f"a process {limit.message}"])
+
+
+def frugal_loader(loading: Loading, code: Code) -> Fix:
+    holder = loading.survey.grown_attribute or loading.loader.name
+    if code in (Code.OPEN_FILES, Code.MAP_COUNT):
+        return Fix(f"close each file after reading it, keep only a few open in {holder}, or use mmaptool.open")
+    return Fix(f"keep no samples in {holder}, or only a few; a mapped file is cached by the kernel anyway")
+
+
+def _worker_growth(job: Variant, loading: Loading, checks: Sequence[Check], least: Verdict) -> Iterator[Finding]:
+    survey, growth, name = loading.survey, loading.loader.growth, loading.loader.name
+    if loading.keeps_nothing or (job.measurement.is_script and not loading.loader.record.phase):
+        return
+    too = f", and {survey.grown_attribute} grows too" if survey.grown_attribute else ""
+    least = Verdict.UNKNOWN if loading.epoch_samples is None else least
+    for curve, code, subject in (
+        (growth.descriptors, Code.OPEN_FILES, "open descriptors"),
+        (growth.mappings, Code.MAP_COUNT, "mappings"),
+    ):
+        limit = nearest(checks, code)
+        if curve.rate or (limit.verdict != Verdict.FITS and curve.amounts[-1] > curve.amounts[0] + curve.least):
+            newest = f"; the last file opened is {survey.newest_file}" if survey.newest_file else ""
+            lines = [f"{subject} grow as more of {name} is read{too}{newest}"]
+            lines += [f"a process {limit.message}"] if limit.message else []
+            yield _blaming(limit, worst([limit.verdict, least]), lines, frugal_loader(loading, code))
+            # Each file that is kept open brings its mapping and buffers along, which need no finding of their own.
+            if nearest(checks, *MEMORY).verdict == Verdict.FITS:
+                return
+    if not growth.allocated.rate or not (growth.is_certain or least == Verdict.TIGHT):
+        return
+    limit = nearest(checks, *MEMORY)
+    lines = [f"private memory grows by {format_size(growth.allocated.rate)} a sample of {name}{too}"]
+    if loading.epoch_samples is None:
+        lines.append("the stream has no known end; give the Dataset a __len__, or use --full")
+    elif growth.leaks:
+        lines.append(f"after {format_count(round(loading.epochs), 'epoch')}, the job {limit.message}")
+    else:
+        share, reader = loading.different_samples / (survey.length or 1), "worker" if loading.workers else "rank"
+        lines.append(f"each {reader} ends up with {share:.0%} of the samples, and the job {limit.message}")
+    verdict = _share_of_blame(limit, loading.allocated * max(loading.workers, 1) * job.ranks)
+    yield _blaming(limit, worst([verdict, least]), lines, frugal_loader(loading, limit.code))
+
+
+def _holes(job: Variant, loading: Loading, limit: Finding) -> Iterator[Finding]:
+    size = loading.workers * job.ranks * max(loading.holes - int(loading.scale * loading.survey.busy), 0)
+    if (
+        size >= WORTH_NAMING
+        and _share_of_blame(limit, size) != Verdict.FITS
+        and not loading.loader.growth.allocated.rate
+    ):
+        line = f"malloc keeps {format_size(size)} that the workers of {loading.loader.name} have freed"
+        yield _blaming(limit, limit.verdict, [line, f"the job {limit.message}"])
+
+
+def _expanded_sample(loading: Loading) -> Iterator[Finding]:
+    flaws = loading.survey.flaws if loading.survey.pin_memory else {}
+    if "sample overlap" in flaws and "batch overlap" not in flaws:
+        name, strides = flaws["sample overlap"]
+        message = (
+            f"{name} is an expand()ed tensor ({strides}); torch's own collate_fn makes it dense, "
+            "but it cannot be pinned with batch_size=None, or if yours keeps it"
+        )
+        ways = (*fixes.advice(Code.OVERLAPPING_TENSOR), Fix("return your DataLoader from the callable, to try it"))
+        yield Finding(Code.OVERLAPPING_TENSOR, Verdict.TIGHT, message, fixes=ways)

@@ -1,0 +1,143 @@
+"""What is not known of a measured job, where it could change the answer, and the remarks beside its verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from mmaptool.findings import Code, Finding, Fix, Verdict
+from mmaptool.fit.inside.records import Kind
+from mmaptool.fit.judge.limits import assess, fails
+from mmaptool.fit.rehearsal import causes
+from mmaptool.fit.rehearsal.job import MeasuredJob
+from mmaptool.fit.rehearsal.sizes import MeasuredLoader
+from mmaptool.fit.rehearsal.variant import WORTH_NAMING
+from mmaptool.machine.limits.checks import Check
+from mmaptool.machine.limits.needs import greatest
+from mmaptool.units import format_count, format_size
+
+_MOST_EPOCHS = 10_000
+_NO_GPU = "the script ran without a GPU, so its GPU memory was not measured"
+
+
+def unseen(job: MeasuredJob) -> list[Finding]:
+    """What the job will do that did not run. None of it can leave the verdict at `fits`."""
+    measurement = job.measurement
+    reasons = list(measurement.unseen)
+    for growth in measurement.growths.values():
+        if growth.is_certain and not growth.has_known_end and growth.ceiling is None:
+            reasons.append(f"the loop at {growth.line} keeps something of each step, and its end is not known")
+    for loader in job.loaders:
+        if loader.survey.shm_files and loader.coverage is None:
+            reasons.append(f"{loader.name} fills /dev/shm with files, and has no known end")
+    remedies = tuple(map(Fix, measurement.remedies))
+    found = [Finding(Code.HOST_OOM_KILL, Verdict.UNKNOWN, reason, fixes=remedies) for reason in reasons]
+    if job.lacks_gpu and measurement.is_script:
+        found.append(Finding(Code.GPU_OOM, Verdict.UNKNOWN, _NO_GPU, fixes=(Fix("run check on a machine with a GPU"),)))
+    return found
+
+
+def bad_luck(job: MeasuredJob, checks: Sequence[Check]) -> Iterator[Finding]:
+    """The limits that the job would pass if what is uncertain about it turned out badly."""
+    if any(map(fails, checks)):
+        return
+    wary = job.at_worst()
+    for check in filter(fails, assess(wary)):
+        reasons, ways = list(_unread(job, wary)), []
+        if reasons and not all(each.survey.has_read_epoch for each in job.loaders):
+            ways.append(Fix("read every sample: mmaptool check --full"))
+        if check.finding.code in causes.MEMORY:
+            reasons += _of_memory(job, wary)
+            if _holes(wary) - _holes(job) >= WORTH_NAMING:
+                reasons.append(f"malloc may come to keep {format_size(_holes(wary))} that the workers have freed")
+                ways.append(causes.TRIM_HEAPS)
+        reasons = reasons or ["batches vary in size, and several of the largest may come in a row"]
+        message = "\n".join([*reasons, f"then the job {check.finding.message}"])
+        yield replace(check.finding, verdict=Verdict.TIGHT, message=message, fixes=(*ways, *check.finding.fixes))
+
+
+def _holes(job: MeasuredJob) -> int:
+    return job.ranks * sum(each.workers * each.holes for each in job.loadings)
+
+
+def _unread(job: MeasuredJob, wary: MeasuredJob) -> Iterator[str]:
+    for usual, worst in zip(job.loadings, wary.loadings, strict=True):
+        loader = usual.loader
+        if worst.scale > usual.scale:
+            read = f"{loader.name} was read in part ({describe_coverage(loader)})"
+            if loader.survey.has_read_epoch:
+                read += ", as its sampler drew no more in an epoch"
+            yield f"{read}, and its batches vary widely: the rest may hold some {worst.scale:.0f} times as large"
+        if worst.allocated > usual.allocated:
+            rate = format_size(loader.growth.allocated.rate)
+            yield f"private memory grew by {rate} a sample of {loader.name}, and may go on doing so"
+
+
+def _of_memory(job: MeasuredJob, wary: MeasuredJob) -> Iterator[str]:
+    measurement = job.measurement
+    if measurement.released >= WORTH_NAMING:
+        yield f"the start-up freed {format_size(measurement.released)} in small blocks, which malloc may keep"
+    for key, growth in measurement.growths.items():
+        if wary.kept_bytes(key) - job.kept_bytes(key) >= WORTH_NAMING:
+            yield f"the loop at {growth.line} grew by {format_size(growth.size)} a step, and may go on doing so"
+        elif growth.copies is None and wary.kept_bytes(key) >= WORTH_NAMING:
+            yield f"the loop at {growth.line} may copy the {format_size(wary.kept_bytes(key))} that it keeps"
+
+
+def describe_coverage(loader: MeasuredLoader) -> str:
+    """How many rows were read, of those that are here."""
+    survey, coverage = loader.as_measured, loader.coverage
+    read = sum(each.samples_read for each in loader.record.surveys)
+    if coverage is None:
+        return format_count(read, "sample")
+    if coverage >= 1:
+        return f"all {format_count(min(read, survey.length or read), 'sample')}"
+    return f"{min(coverage, 0.99) * 100:.2g}% of the samples"
+
+
+def notes(job: MeasuredJob, peak: int) -> Iterator[str]:
+    measurement = job.measurement
+    last = _last_epoch(job)
+    if last:
+        yield f"at this growth, a limit is reached after {format_count(last, 'epoch')}"
+    for loading in job.loadings:
+        survey, name = loading.survey, loading.loader.name
+        if survey.is_stream and (loading.loader.coverage or 0) < 1:
+            yield f"{name} is a stream, so only its start could be read"
+        if loading.workers and survey.pickles and survey.tried == "fork":
+            yield f"the copies that {survey.start_method} makes were worked out, not made"
+        if loading.workers and not survey.pickles:
+            for holding in causes.held(loading, Kind.MAPPED, Kind.BUFFER):
+                yield f"{causes.describe(holding)}: fork shares it, but spawn would copy it to each worker"
+        if survey.obstacle and not loading.workers:
+            yield f"{name} can have no workers: {survey.obstacle}"
+        if survey.pin_memory and "batch numpy" in survey.flaws:
+            yield f"{survey.flaws['batch numpy'][0]} is a numpy array, which the DataLoader passes on unpinned"
+    mapped = max((each.survey.held(Kind.MAPPED) for each in job.loadings), default=0)
+    cache = (job.host.ram.usable or 0) - peak
+    if 0 < cache < mapped:
+        share = f"{cache / mapped:.0%}" if 100 * cache >= mapped else "under 1%"
+        yield f"{format_size(cache)} of the mapped data ({share}) can stay cached; the rest is read from disk"
+    if measurement.platform != "linux":
+        yield "only private memory can be measured on this system, and not its brief peaks"
+
+
+def _last_epoch(job: MeasuredJob) -> int | None:
+    """The last that growth lets the job finish, if there is one."""
+    grows = any(each.lasts and each.is_certain for each in job.measurement.growths.values())
+    if not (grows or any(each.growth.leaks for each in job.loaders)):
+        return None
+    last = greatest(_MOST_EPOCHS, lambda epochs: not any(map(fails, assess(replace(job, epochs=epochs)))), 1)
+    return last if last != _MOST_EPOCHS else None
+
+
+def assumptions(job: MeasuredJob) -> Iterator[str]:
+    measurement = job.measurement
+    if measurement.skipped:
+        yield f"the steps that were skipped take what those that ran did ({'; '.join(measurement.skipped)})"
+    if job.data_scale != 1:
+        yield f"the target's data is {job.data_scale:g} times what is here, and like it"
+    if job.ranks != measurement.ranks:
+        yield f"each of {job.ranks} ranks takes what the {format_count(measurement.ranks, 'rank')} here did"
+    if job.lacks_gpu:
+        yield "CUDA's libraries and context take what they do on Linux, beside all that was measured here"

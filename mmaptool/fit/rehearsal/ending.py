@@ -1,0 +1,112 @@
+"""How a rehearsal ended: what that leaves unseen, or why there is nothing to judge."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+from mmaptool.errors import MmaptoolError
+from mmaptool.findings import Finding, Verdict, worst
+from mmaptool.fit.inside.records import Skip
+from mmaptool.fit.judge.needs import needs
+from mmaptool.fit.judge.verdict import worst_first
+from mmaptool.fit.rehearsal.job import MeasuredJob
+from mmaptool.fit.rehearsal.measurement import Measurement
+from mmaptool.fit.rehearsal.recorder import SEES, Recorder
+from mmaptool.fit.rehearsal.report import ScriptReport
+from mmaptool.fit.supervision import outcome
+from mmaptool.fit.supervision.supervisor import Run
+from mmaptool.machine.limits.needs import Needs
+from mmaptool.machine.system.facts import Host
+
+_FRAME = re.compile(r'^ *File "(?P<file>[^"]+)", line \d+, in .*(?:\n {4}[^ ^~].*)?', re.MULTILINE)
+_NOT_THEIRS = re.compile(r"^<|[/\\](?:mmaptool|(?:site|dist)-packages)[/\\]|[/\\]lib[/\\](?:python|multiproc)", re.I)
+_MOST_LOOPS_NAMED = 4
+
+
+def skips_of(recorder: Recorder) -> list[Skip]:
+    """Of the rank that skipped most often. All ranks skip alike."""
+    return max((process.skips for process in recorder.rehearsed), key=len, default=[])
+
+
+def is_out_of_time(run: Run, recorder: Recorder) -> bool:
+    return run.timed_out or recorder.out_of_time is not None
+
+
+def met_a_limit(run: Run, recorder: Recorder, here: Host) -> bool:
+    """Whether this machine ran short."""
+    return not (run.finished or is_out_of_time(run, recorder)) and outcome.met_a_limit(run, here, Needs())
+
+
+def note_what_did_not_run(measurement: Measurement, run: Run, recorder: Recorder, here: Host) -> None:
+    """Raises where the script has failed by itself, or too little has run to judge."""
+    skips, has_begun = skips_of(recorder), any(scene.phase != "start-up" for scene in measurement.scenes)
+    if is_out_of_time(run, recorder):
+        if not has_begun:
+            cause = f"the script hangs, or is slow: the time ran out while {recorder.doing}"
+            raise MmaptoolError(cause, "allow more with --timeout SECONDS")
+        place = f" at {recorder.out_of_time}" if recorder.out_of_time else ""
+        measurement.unseen.append(f"the time ran out{place}, while {recorder.doing}; what follows did not run")
+        measurement.remedies.append("allow more time with --timeout SECONDS")
+    elif met_a_limit(run, recorder, here):
+        measurement.unseen.append(f"this machine ran short while {recorder.doing}; what follows did not run")
+    elif not run.finished:
+        if not skips and not any(process.endless for process in recorder.rehearsed):
+            raise their_error(run, recorder)
+        measurement.unseen.append(
+            f"after steps were skipped, the script failed ({outcome.symptom(run)}); what follows did not run"
+        )
+        if not all(skip.trains for skip in skips):
+            measurement.remedies.append("if it needs every batch of an evaluation, run those whole with --full")
+    elif not has_begun or not (measurement.loaders or any(scene.phase != "other" for scene in measurement.scenes[1:])):
+        raise _nothing_to_judge(recorder)
+    else:
+        _note_what_skipping_hid(measurement, skips)
+    steps = Counter[str]()
+    for skip in skips:
+        steps[skip.line or "a library"] += skip.steps
+    measurement.skipped = [f"{count:,} at {line}" for line, count in steps.most_common(_MOST_LOOPS_NAMED)]
+
+
+def _note_what_skipping_hid(measurement: Measurement, skips: list[Skip]) -> None:
+    if not any(skip.trains for skip in skips):
+        return
+    for loader in measurement.loaders:
+        if loader.phase is None:
+            survey = loader.surveys[0]
+            measurement.unseen.append(
+                f"the loader of {survey.source} at {survey.made_at} was never read; a step that was skipped may read it"
+            )
+    if measurement.model.optimizers and not measurement.model.updates:
+        measurement.unseen.append("the optimizer took no step, so its state is not counted")
+
+
+def _nothing_to_judge(recorder: Recorder) -> MmaptoolError:
+    if any(process.surveys for process in recorder.processes.values()):
+        return MmaptoolError(
+            "the script's DataLoaders gave no batch", "check the paths that it reads, from this folder"
+        )
+    cause = "the command ran to its end, and made no DataLoader and trained no model"
+    return MmaptoolError(cause, f"check follows torch only, so try `mmaptool watch`. Also, {SEES}")
+
+
+def their_error(run: Run, recorder: Recorder) -> MmaptoolError:
+    if not run.error:
+        cause = f"while {recorder.doing}, {outcome.symptom(run)}"
+        return MmaptoolError(cause, "no memory limit explains this; fix it and run again")
+    frames = [frame[0] for frame in _FRAME.finditer(run.error["traceback"]) if not _NOT_THEIRS.search(frame["file"])]
+    shown = "\n".join(frames[-3:]).splitlines()
+    lines = [f"your code raised an exception while {recorder.doing}", *shown, outcome.symptom(run)]
+    return MmaptoolError("\n".join(lines), "this is not a memory failure; fix it and run again")
+
+
+def with_limit_met(report: ScriptReport, job: MeasuredJob, run: Run, here: Host) -> ScriptReport:
+    """Put first the limit of this machine at which the run ended, as the target would have met it."""
+    ending: Finding = outcome.checks_after(run, job.host, here, needs(job.costs, job.host))[0].finding
+    found = [each for each in report.findings if each.verdict != Verdict.FITS]
+    same = next((each for each in found if each.code == ending.code and each.needed is not None), None)
+    if same:
+        message = f"{same.message}\n{ending.message.splitlines()[-1]}"
+        ending = replace(same, verdict=worst([same.verdict, ending.verdict]), message=message)
+    return replace(report, findings=worst_first([ending, *(each for each in found if each is not same)]))

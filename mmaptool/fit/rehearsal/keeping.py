@@ -1,0 +1,214 @@
+"""Finds what each loop keeps of its steps, and takes that out of the series that were measured.
+
+What is left is the memory that the script has whatever the length of its loops. The judge then adds each growth back,
+at the true length. Inner loops come first, so that an outer one is not blamed for what they keep.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmaptool.fit.inside.records import Held, Skip, Stretch
+from mmaptool.fit.rehearsal.measurement import Growth, PhaseName
+from mmaptool.fit.rehearsal.runs import LoopRun, true_count
+from mmaptool.units import KiB, MiB
+
+Array = NDArray[np.float64]
+
+_LEAST_MARKS = 4  # that a rate is taken from
+_NOISE, _BEYOND_DOUBT = 48 * KiB, MiB  # of all the growth that was seen
+_LONG_RUN = 64  # marks, over which the holes that kept blocks pin in the heap show as a trend too
+_MOST_COPIES = 4  # a greater spike at a loop's end has some other cause
+
+
+class Series:
+    """One value for each stretch."""
+
+    def __init__(self, stretches: Sequence[Stretch]) -> None:
+        def of(name: str) -> Array:
+            return np.array([getattr(stretch, name) for stretch in stretches], float)
+
+        self.peak, self.rest, self.spike, self.writable = of("peak"), of("rest"), of("spike"), of("writable")
+        self.in_malloc, self.elsewhere, self.address_space = of("in_malloc"), of("elsewhere"), of("address_space")
+        # For each loader: the tensors of its batches that are alive, their bytes, and the same in batches.
+        self.held: dict[int, Array] = {}
+        for index, stretch in enumerate(stretches):
+            for each in stretch.held:
+                table = self.held.setdefault(each.place, np.zeros((3, len(stretches))))
+                table[:, index] = each.tensors, each.size, each.batches
+
+    @property
+    def live(self) -> Array:
+        return self.in_malloc + self.elsewhere
+
+
+@dataclass
+class Found:
+    growth: Growth
+    alive: NDArray[np.bool_]  # in each stretch
+    joined_in: int | None = None  # the stretch in which it was copied
+
+
+def steady_rate(steps: Array, amounts: Array, least: float) -> float:
+    """For each step, if the amount grew in each third of the steps, and by `least` in all."""
+    thirds = [(len(steps) - 1) * part // 3 for part in range(4)]
+    first, second, third = ((amounts[b] - amounts[a]) / (steps[b] - steps[a]) for a, b in itertools.pairwise(thirds))
+    is_steady = min(second, third) > max(second, third) / 3 and first > third / 8
+    rate = float(min(np.median([first, second, third]), (second + third) / 2))
+    return rate if is_steady and rate * (steps[-1] - steps[0]) >= least else 0
+
+
+def find_growths(
+    series: Series,
+    sites: dict[str, list[LoopRun]],
+    stretches: Sequence[Stretch],
+    phases: Sequence[PhaseName],
+    skips: Sequence[Skip],
+    *,
+    has_ended: bool,
+) -> dict[str, Found]:
+    """By site. The series are changed."""
+    found = {}
+    for site, runs in sorted(sites.items(), key=lambda item: -item[1][0].serial):
+        buffers = [buffer for skip in skips if skip.site == site for buffer in skip.buffers]
+        growth = _measure(series, max(runs, key=lambda run: run.ran), stretches, phases, buffers)
+        if growth:
+            growth.steps = max(run.steps for run in runs)
+            growth.runs = true_count([run.first for run in runs], sites, own_site=site)
+            if not has_ended and _is_running(runs[-1], stretches):
+                left = runs[-1].rounds[-1].left
+                growth.steps, growth.has_known_end = max(growth.steps, runs[-1].steps + (left or 0)), left is not None
+            found[site] = _take_out(series, growth, runs, stretches)
+    return found
+
+
+def _is_running(run: LoopRun, stretches: Sequence[Stretch]) -> bool:
+    later = (stretch.round for stretch in stretches[run.last + 1 :] if stretch.round)
+    return run.rounds[-1].left != 0 and all(each.serial > run.serial for each in later)
+
+
+def _steady_marks(run: LoopRun) -> list[int]:
+    """Positions in the run's rounds that can be compared: like steps, after the warming up."""
+    rounds = run.rounds
+    chosen = list(range(len(rounds)))
+    for is_wanted in (
+        lambda at: rounds[at].is_boundary,
+        lambda at: not rounds[at].skipped,  # at a milestone the script does other things
+        lambda at: rounds[at].is_hurried,  # from then on, every batch is the largest
+    ):
+        fewer = list(filter(is_wanted, chosen))
+        chosen = fewer if len(fewer) > _LEAST_MARKS else chosen
+    return chosen[min(max(len(chosen) // 5, 2), max(len(chosen) - _LEAST_MARKS, 0)) :]
+
+
+def _measure(
+    series: Series,
+    run: LoopRun,
+    stretches: Sequence[Stretch],
+    phases: Sequence[PhaseName],
+    buffers: Sequence[tuple[float, float]],
+) -> Growth | None:
+    chosen = _steady_marks(run)
+    # A short run that was neither cut nor read to its end is a few batches that another loop has drawn.
+    is_drawn_from = not run.skipped and run.rounds[-1].left not in (0, 1, None) and run.ran <= _LONG_RUN
+    if len(chosen) < _LEAST_MARKS or (is_drawn_from and not _is_running(run, stretches)):
+        return None
+    marks, steps = [run.marks[at] for at in chosen], np.array([run.rounds[at].ran for at in chosen], float)
+    span = steps[-1] - steps[0]
+    in_malloc = steady_rate(steps, series.in_malloc[marks], _NOISE)
+    size = max(in_malloc, steady_rate(steps, series.live[marks], _NOISE if in_malloc else _BEYOND_DOUBT))
+    is_certain = size * span >= _BEYOND_DOUBT
+    if size and len(marks) >= _LONG_RUN:
+        size = max(size, steady_rate(steps, series.rest[marks], 8 * _BEYOND_DOUBT))
+    batches = []
+    for place, table in series.held.items():
+        tensors = steady_rate(steps, table[0, marks], 2)
+        if tensors:
+            rates = (table[1:, marks[-1]] - table[1:, marks[0]]) / span
+            batches.append(Held(place, tensors, max(float(rates[0]), 0), max(float(rates[1]), 0)))
+    if not (size or batches):
+        return None
+    within = phases[run.first : run.last + 1]
+    phase: PhaseName = "train" if "train" in within else "evaluate" if "evaluate" in within else "other"
+    growth = Growth(run.rounds[0].line, phase, size, batches, run.steps, measured_steps=run.ran)
+    growth.is_certain = is_certain or not size
+    growth.loader = _loader_of(run, stretches)
+    if buffers and sum(rate for rate, _ in buffers) > size / 2:
+        growth.ceiling = int(size * max(steps for _, steps in buffers))
+    elif size and not in_malloc and series.writable[marks[-1]] - series.writable[marks[0]] < size * span / 4:
+        # It touches memory that it had reserved, as np.zeros does, and can fill no more than that.
+        growth.ceiling = int(series.writable[marks[0]] - series.rest[marks[0]] + size * steps[0])
+    return growth
+
+
+def _loader_of(run: LoopRun, stretches: Sequence[Stretch]) -> int | None:
+    """The loader whose one pass this run went through, to its end."""
+    first, last = (
+        {(each.place, each.number): each for each in stretches[at].passes} for at in (run.marks[0], run.last)
+    )
+    for key, at_last in last.items():
+        moved = at_last.position - first[key].position if key in first else 0
+        if moved >= run.ran - 2 and at_last.waiting is not None and at_last.waiting <= moved / max(run.ran - 1, 1) + 1:
+            return at_last.place
+    return None
+
+
+def _take_out(series: Series, growth: Growth, runs: list[LoopRun], stretches: Sequence[Stretch]) -> Found:
+    """Work out how many steps' worth was alive in each stretch, and subtract it."""
+    count = len(stretches)
+    if growth.size:
+        level, rate = series.live, growth.size
+    else:
+        level, rate = series.held[growth.batches[0].place][0].copy(), growth.batches[0].tensors
+    starts = [level[run.marks[min(1, len(run.marks) - 1)]] for run in runs]
+    rises = [
+        later - earlier >= rate * run.ran / 2
+        for (earlier, later), run in zip(itertools.pairwise(starts), runs, strict=False)
+    ]
+    kept = np.zeros(count)
+    alive = np.zeros(count, bool)
+    for run, following in itertools.zip_longest(runs, runs[1:]):
+        end = following.first if following else count
+        freed = np.flatnonzero(level[run.last + 1 : end] < level[run.last] - rate * run.ran / 2)
+        growth.lasts = all(rises) if rises else not len(freed)
+        if growth.lasts:
+            end = count
+        elif len(freed):
+            end = run.last + 1 + int(freed[0])
+        ran = [each.ran for each in run.rounds]
+        kept[run.first : end] += np.interp(np.arange(run.first, end), [run.first - 1, *run.marks], [0, *ran])
+        alive[run.first : end] = True
+    found = Found(growth, alive)
+    if growth.size:
+        _find_copies(series, found, max(runs, key=lambda run: run.ran), stretches)
+    own = kept * growth.size if growth.ceiling is None else np.minimum(kept * growth.size, growth.ceiling)
+    for amounts in (series.peak, series.rest, series.in_malloc, series.writable, series.address_space):
+        amounts -= own
+    for each in growth.batches:
+        table = series.held[each.place]
+        table -= np.outer([each.tensors, each.size, each.batches], kept)
+        np.maximum(table, 0, out=table)
+    return found
+
+
+def _find_copies(series: Series, found: Found, run: LoopRun, stretches: Sequence[Stretch]) -> None:
+    """A spike of once or twice what the loop has kept, just as it ends, is taken to be copies of that."""
+    growth, end = found.growth, run.last + 1
+    while end < len(stretches) - 1 and not stretches[end].round and stretches[end + 1].work != "save":
+        end += 1
+    end = min(end, len(stretches) - 1)
+    at = run.last + int(np.argmax(series.spike[run.last : end + 1]))
+    kept = growth.size * run.ran
+    copies = int(series.spike[at] / kept + 0.25)
+    if copies > _MOST_COPIES or not growth.is_certain:
+        growth.copies = None if growth.phase != "train" and run.skipped else 0
+    else:
+        growth.copies = copies
+    if growth.copies != 0:
+        found.joined_in = at
+        found.alive[run.last : at + 1] = True

@@ -1,0 +1,130 @@
+"""Runs the user's command, contained and with its loops cut short, and returns its measurement."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import re
+import shutil
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmaptool import __version__
+from mmaptool.errors import MmaptoolError, UsageError
+from mmaptool.files.urls import scrub
+from mmaptool.fit.containment.permissions import Permissions
+from mmaptool.fit.containment.refusals import refusal
+from mmaptool.fit.rehearsal import ending
+from mmaptool.fit.rehearsal.assembly import assemble
+from mmaptool.fit.rehearsal.measurement import Measurement
+from mmaptool.fit.rehearsal.recorder import Recorder
+from mmaptool.fit.supervision import gauge
+from mmaptool.fit.supervision.supervisor import DEFAULT_TIMEOUT, Run, supervise
+from mmaptool.machine.system.facts import Host
+from mmaptool.units import GiB
+
+_SECONDS = 54.0  # from the first batch, if steps take under a second; the rest of a minute is for judging
+_AFFORDABLE = 45.0  # seconds that a second attempt may spend on the steps that the first one skipped
+_WANTS_CUDA = re.compile(
+    r"not compiled with CUDA|Found no NVIDIA driver|No CUDA GPUs are available|CUDA driver version is insufficient"
+    r"|_cuda_setDevice|doesn't have NCCL built in|no GPUs found|No supported gpu backend found"
+)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """How the command is to be run. Some things are learnt only from an attempt that fails."""
+
+    permissions: Permissions
+    start_method: str | None = None  # the target's default, where that is not the one of the script's own Python
+    only_spawn: bool = False
+    cpus: int | None = None
+    stands_in_for_gpus: int = 0
+    full: bool = False
+    whole: tuple[str, ...] = ()  # the loops that must not skip
+    seconds: float = _SECONDS
+
+    def task(self) -> dict[str, Any]:
+        """What the processes inside are told."""
+        most_growth = min(gauge.ram_room() // 4, 64 * GiB if self.full else GiB)  # of a worker, in a survey
+        return {name: value for name, value in vars(self).items() if name != "permissions"} | {"growth": most_growth}
+
+
+def rehearse(
+    command: Sequence[str],
+    attempt: Attempt,
+    here: Host,
+    *,
+    timeout: float | None,
+    stdout: int,
+    on_progress: Callable[[str], None],
+) -> tuple[Measurement, Run | None]:
+    """The run is returned too if it ended at a limit of this machine."""
+    program = shutil.which(command[0])
+    if program is None:
+        raise UsageError(f"cannot run {command[0]!r}", "give a program and its arguments: -- python train.py")
+    if attempt.full or timeout is not None:
+        attempt = replace(attempt, seconds=math.inf)
+    limit = timeout if timeout is not None else math.inf if attempt.full else DEFAULT_TIMEOUT
+    tried: list[Attempt] = []
+    while True:
+        recorder = Recorder(on_progress)
+        words = [program, *command[1:]]
+        run = supervise(
+            words, attempt.task(), timeout=limit, stdout=stdout, observer=recorder, permissions=attempt.permissions
+        )
+        run.step = recorder.doing
+        tried.append(attempt)
+        retry, why = _next_attempt(attempt, run, recorder, here)
+        if retry is None or retry in tried:
+            break
+        on_progress(f"starting again, {why}")
+        attempt = retry
+    measurement = assemble(recorder, has_ended=run.finished)
+    ending.note_what_did_not_run(measurement, run, recorder, here)
+    _describe(measurement, command, attempt, run, here)
+    return measurement, run if ending.met_a_limit(run, recorder, here) else None
+
+
+def _next_attempt(attempt: Attempt, run: Run, recorder: Recorder, here: Host) -> tuple[Attempt | None, str]:
+    """One that may get further, and what is different about it. Raises where only the user can allow that."""
+    if run.finished or ending.is_out_of_time(run, recorder):
+        return None, ""
+    refused = refusal(run, attempt.permissions)
+    if refused and refused.retry:
+        return replace(attempt, permissions=refused.retry), "with its writes led elsewhere"
+    if refused:
+        raise MmaptoolError(refused.cause, refused.hint)
+    if run.error and not here.has_gpu and _WANTS_CUDA.search(run.error["traceback"]) and not attempt.stands_in_for_gpus:
+        return replace(attempt, stands_in_for_gpus=1), "with the CPU in place of CUDA"
+    if ending.met_a_limit(run, recorder, here) or attempt.whole:
+        return None, ""
+    # A script that needs every step, as to fill a column with predictions, fails once some are skipped.
+    costs = Counter[str]()
+    for skip in ending.skips_of(recorder):
+        costs[skip.site] += math.ceil(skip.seconds)
+    trains = {skip.site: skip.trains for skip in ending.skips_of(recorder)}
+    whole, spent = [], 0
+    for site in sorted(costs, key=lambda site: (trains[site], costs[site])):
+        if spent + costs[site] <= _AFFORDABLE:
+            whole.append(site)
+            spent += costs[site]
+    if whole:
+        return replace(attempt, whole=tuple(whole), seconds=attempt.seconds + 2 * spent), "with fewer steps skipped"
+    return None, ""
+
+
+def _describe(measurement: Measurement, command: Sequence[str], attempt: Attempt, run: Run, here: Host) -> None:
+    measurement.date = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+    measurement.command = [scrub(word) for word in command]
+    measurement.versions["mmaptool"] = __version__
+    measurement.platform, measurement.containment, measurement.files = here.platform, run.containment, run.files
+    measurement.cpus = attempt.cpus or here.cpus
+    if attempt.stands_in_for_gpus:
+        measurement.gpus = "stand-in"
+    elif here.has_gpu:
+        measurement.gpus = "real"
+        used = [gpu.total - gpu.free for gpu in here.gpus or () if gpu.total is not None and gpu.free is not None]
+        measurement.gpu_in_use = max(used, default=None)

@@ -1,0 +1,145 @@
+"""The verdict on a measurement, with what `check` shows beside the judge's own report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+from mmaptool.findings import Code, Finding, Verdict
+from mmaptool.fit.containment.changes import FileChanges
+from mmaptool.fit.judge import verdict
+from mmaptool.fit.judge.job import LoaderSetting
+from mmaptool.fit.judge.needs import phases
+from mmaptool.fit.judge.report import Report
+from mmaptool.fit.rehearsal import causes, doubts
+from mmaptool.fit.rehearsal.job import MeasuredJob
+from mmaptool.fit.rehearsal.measurement import PhaseName
+from mmaptool.fit.rehearsal.sizes import MeasuredLoader
+from mmaptool.machine.limits.capacity import Capacity
+
+
+@dataclass(frozen=True)
+class LoaderReport:
+    loader: MeasuredLoader
+    setting: LoaderSetting
+    capacity: Capacity
+
+    def to_dict(self) -> dict[str, Any]:
+        loader, survey = self.loader, self.loader.as_measured
+        return {
+            "dataset": survey.dataset,
+            "name": loader.name,
+            "phase": loader.record.phase,
+            "workers": survey.workers,
+            "batch_size": survey.batch_size,
+            "prefetch": survey.prefetch,
+            "batch_bytes": survey.batch_bytes,
+            "rows": survey.length,
+            "rows_read": sum(each.samples_read for each in loader.record.surveys),
+            "coverage": loader.coverage,
+            **self.capacity.to_dict(),
+        }
+
+
+@dataclass(frozen=True)
+class PhaseReport:
+    """The most that the job takes in one phase. `loader` names the one that it reads."""
+
+    name: PhaseName
+    loader: str | None
+    ram: int
+    shm: int
+    gpu: int | None
+
+
+@dataclass(frozen=True)
+class Change:
+    """An amount in the baseline and now. It is None where one of the two has no such thing."""
+
+    what: str
+    before: int | None
+    after: int | None
+
+
+@dataclass(frozen=True)
+class ScriptReport(Report):
+    """What `mmaptool.check` returns. `to_dict()` is the command's JSON."""
+
+    loaders: tuple[LoaderReport, ...] = ()
+    ranks: int = 1
+    phases: tuple[PhaseReport, ...] = ()
+    unseen: tuple[str, ...] = ()
+    files: FileChanges = field(default_factory=FileChanges)
+    changes: tuple[Change, ...] | None = None  # since the baseline, if one was given
+    is_script: bool = True
+
+    def to_dict(self) -> dict[str, Any]:
+        answer = super().to_dict() | {"loaders": [loader.to_dict() for loader in self.loaders]}
+        if not self.is_script:
+            return answer | (self.loaders[0].capacity if self.loaders else Capacity()).to_dict()
+        answer |= {
+            "phases": [asdict(phase) for phase in self.phases],
+            "unseen": list(self.unseen),
+            "files": {kind: list(paths) for kind, paths in asdict(self.files).items()},
+        }
+        return answer if self.changes is None else answer | {"baseline": [asdict(each) for each in self.changes]}
+
+
+def judge(job: MeasuredJob) -> ScriptReport:
+    measurement, judged = job.measurement, verdict.judge(job)
+    not_run = doubts.unseen(job)
+    found = [*_with_ways_out(job, judged.findings), *not_run, *doubts.bad_luck(job, judged.limits)]
+    capacities = judged.capacities
+    if not measurement.has_ended:  # what did not run can only lower them
+        pairs = zip(capacities, job.settings, strict=True)
+        capacities = tuple(each if (each.max_workers or 0) < setting.workers else Capacity() for each, setting in pairs)
+    judged = replace(
+        judged,
+        findings=verdict.worst_first(found),
+        notes=tuple(dict.fromkeys([*doubts.notes(job, judged.peak.ram), *judged.notes])),
+        assumptions=tuple(dict.fromkeys([*doubts.assumptions(job), *judged.assumptions])),
+        capacities=capacities,
+    )
+    return ScriptReport(
+        **{part.name: getattr(judged, part.name) for part in fields(Report)},
+        loaders=tuple(map(LoaderReport, job.loaders, job.settings, capacities)),
+        ranks=job.ranks,
+        phases=tuple(_phases(job)),
+        unseen=tuple(each.message for each in not_run),
+        files=measurement.files,
+        is_script=measurement.is_script,
+    )
+
+
+def _with_ways_out(job: MeasuredJob, findings: tuple[Finding, ...]) -> Iterator[Finding]:
+    """Of several causes of one failure, each has the limit's fixes, so that none stands without a way out."""
+    copies_fail = any((each.code, each.verdict) == (Code.PICKLED_DATA, Verdict.FAILS) for each in findings)
+    for finding in findings:
+        if copies_fail and finding.code in causes.MEMORY and not job.measurement.is_script:
+            continue  # the finding of the copies has the limit
+        if finding.fixes:
+            yield finding
+        elif finding.code == Code.PICKLED_DATA:
+            ways = [fix for loading in job.loadings for fix in causes.ways_not_to_copy(loading)]
+            yield replace(finding, fixes=tuple(dict.fromkeys(ways)))
+        else:
+            twin = next((each for each in findings if each.code == finding.code and each.fixes), finding)
+            yield replace(finding, fixes=twin.fixes)
+
+
+def _phases(job: MeasuredJob) -> Iterator[PhaseReport]:
+    """Each once, in the order in which they first came. A moment between two phases counts for the earlier."""
+    found: dict[tuple[PhaseName, str | None], PhaseReport] = {}
+    key: tuple[PhaseName, str | None] = ("start-up", None)
+    for (scene, _), phase in zip(job.stages, phases(job.costs, job.host), strict=True):
+        loader = None if scene.loader is None or scene.phase == "save" else job.loaders[scene.loader].name
+        if loader is None and scene.workers and scene.phase in ("train", "evaluate"):
+            suited = [job.loaders[each.loader] for each in scene.workers]
+            loader = next((each.name for each in suited if each.record.phase == scene.phase), None)
+        if scene.is_notable and not (loader is None and scene.phase == key[0]):
+            key = (scene.phase, loader)
+        gpu = job.gpu_bytes if job.gpu_bytes and key[0] != "start-up" else None
+        earlier = found.get(key) or PhaseReport(*key, 0, 0, gpu)
+        found[key] = replace(earlier, ram=max(earlier.ram, phase.total()), shm=max(earlier.shm, phase.total("shm")))
+    return iter(found.values())

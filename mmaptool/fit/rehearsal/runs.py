@@ -1,0 +1,63 @@
+"""The runs of the script's loops, put together from the stretches of one process, and how often each would come."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from mmaptool.fit.inside.records import Round, Stretch
+
+
+@dataclass
+class LoopRun:
+    """One run of a loop. `marks` are the indexes of the stretches at whose ends it went round."""
+
+    serial: int
+    first: int  # stretch
+    marks: list[int] = field(default_factory=list)
+    rounds: list[Round] = field(default_factory=list)
+
+    @property
+    def last(self) -> int:
+        return self.marks[-1]
+
+    @property
+    def ran(self) -> int:
+        return self.rounds[-1].ran
+
+    @property
+    def skipped(self) -> int:
+        return self.rounds[-1].skipped
+
+    @property
+    def steps(self) -> int:
+        """A script that counts its batches never asks for one after the last, so that step ends unseen."""
+        return self.ran + self.skipped + (1 if self.rounds[-1].left in (1, None) else 0)
+
+
+def loop_runs(stretches: Sequence[Stretch]) -> dict[str, list[LoopRun]]:
+    """By site, each in order."""
+    runs: dict[int, LoopRun] = {}
+    for index, stretch in enumerate(stretches):
+        if stretch.round:
+            serial = stretch.round.serial
+            run = runs.setdefault(serial, LoopRun(serial, stretch.round.first_stretch))
+            run.marks.append(index)
+            run.rounds.append(stretch.round)
+    sites: dict[str, list[LoopRun]] = {}
+    for run in runs.values():
+        sites.setdefault(run.rounds[0].site, []).append(run)
+    return sites
+
+
+def true_count(moments: Sequence[int], sites: dict[str, list[LoopRun]], *, own_site: str = "") -> float:
+    """How often something that happened in these stretches would, if no loop around it had skipped any step."""
+    weights = dict.fromkeys(moments, 1.0)
+    cut = [run for site, runs in sites.items() if site != own_site for run in runs if run.skipped]
+    for run in cut:
+        inside = [moment for moment in weights if run.first <= moment <= run.last]
+        # What came in only a few steps is on a schedule, and the skipping has sought out those steps.
+        if 2 * len(inside) >= run.ran:
+            for moment in inside:
+                weights[moment] *= (run.ran + run.skipped) / run.ran
+    return sum(weights.values())

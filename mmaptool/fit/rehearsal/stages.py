@@ -1,0 +1,211 @@
+"""From each scene of a measurement to a stage of the job's costs, for the job as it would run on the target."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from mmaptool.fit.inside.records import Holding, Kind
+from mmaptool.fit.judge import constants
+from mmaptool.fit.judge.costs import Footprint, LoaderCosts, Stage, Use
+from mmaptool.fit.judge.footprints import cuda_libraries
+from mmaptool.fit.judge.needs import shm_kind
+from mmaptool.fit.rehearsal.loading import KERNEL_PROCESS, Loading
+from mmaptool.fit.rehearsal.measurement import Scene
+from mmaptool.fit.rehearsal.variant import Variant
+
+SCRIPT = "the script, with its model"
+_DOING = {"start-up": "starting up", "train": "training", "evaluate": "evaluating", "save": "saving"}
+
+
+def stages_of(job: Variant) -> Iterator[tuple[Scene, Stage]]:
+    has_read: set[int] = set()
+    for scene in job.measurement.scenes:
+        for index in sorted({each.loader for each in scene.workers} - has_read):
+            has_read.add(index)
+            if job.loadings[index].workers and job.loadings[index].survey.pickles:
+                yield scene, _Builder(job, scene, has_read).starting_workers(job.loadings[index])
+        yield scene, _Builder(job, scene, has_read).stage()
+
+
+class _Builder:
+    """`has_read` are the loaders that the script has come to by this scene."""
+
+    def __init__(self, job: Variant, scene: Scene, has_read: set[int]) -> None:
+        self.job, self.scene = job, scene
+        self.loadings = [job.loadings[index] for index in sorted(has_read)]
+        self.reading = None if scene.loader is None else job.loadings[scene.loader]
+        self.shm = shm_kind(job.host)
+
+    def stage(self) -> Stage:
+        scene = self.scene
+        name = _DOING.get(scene.phase) or ("reading " + self.reading.loader.name if self.reading else "between passes")
+        if scene.joins:
+            name = f"joining what the loop at {self.job.measurement.growths[scene.joins].line} kept"
+        peak = self._mean_peak()
+        own = [*self._script(peak), *self._growths(), *self._held()]
+        uses, footprint = [*own, *self._surroundings()], self._footprint(own)
+        assumed = cuda_libraries(self.job.host) if self.job.lacks_gpu else Footprint()
+        return Stage(name, tuple(uses), footprint, tuple(self._loaders()), assumed=assumed)
+
+    def starting_workers(self, loading: Loading) -> Stage:
+        """Pickling holds the copy twice in the sender, until the last worker has its own."""
+        workers = Use("workers, with a copy each", loading.workers * (loading.interpreter + loading.copies))
+        own = list(self._script(self.scene.rest))
+        uses, footprint = [*own, *self._surroundings()], self._footprint(own)
+        footprint += Footprint(int(loading.copies * (2 + constants.PICKLE_BUFFER_SLACK)))
+        sending = Use("the pickle being sent to a worker", loading.copies)
+        return Stage("starting the workers", (*uses, workers, sending), footprint)
+
+    def _mean_peak(self) -> int:
+        """Of the ranks, at the batch size that is asked about. Only the forward pass is sure to shrink with it."""
+        scene, reading, ranks = self.scene, self.reading, self.job.ranks
+        peak = scene.peak if scene.ranks == 1 else (scene.peak + (ranks - 1) * scene.other_ranks) // ranks
+        if reading and not scene.joins and scene.phase != "save":
+            step = max(peak - scene.rest, 0)
+            forward = step if scene.phase == "evaluate" else min(scene.forward, step)
+            peak += int((reading.scale - 1) * (step if reading.scale > 1 else forward))
+            if not reading.workers:
+                making = int(reading.in_a_row(1) * reading.scale * reading.survey.making)
+                peak = max(peak, scene.rest + making)
+        return peak
+
+    def _script(self, peak: int) -> Iterator[Use]:
+        """The script's own process, with its data named apart."""
+        job, scene, measurement = self.job, self.scene, self.job.measurement
+        if not scene.peak:
+            return
+        rest = peak + KERNEL_PROCESS
+        for holding, moved in job.data_in_ram():
+            size = int(min(holding.size, max(scene.rest - constants.TORCH_PROCESS // 2, 0), rest))
+            rest -= size
+            # Data that was just loaded is often there twice, as a list and as an array, or before and after a cast.
+            second = min(max(peak - scene.rest, 0), size, rest) if scene.phase == "start-up" else 0
+            rest -= second
+            yield from self._data(holding, size + second, moved=moved and scene.phase != "start-up")
+        if job.shares_in_place and scene.phase == "start-up":
+            rest -= min(sum(each.size for each in measurement.shared_tensors), max(peak - scene.rest, 0))
+        if measurement.gpus == "stand-in" and scene.phase != "start-up":
+            on_device = min(max(rest - measurement.scenes[0].rest, 0) + measurement.model.parameters, rest)
+            rest -= on_device
+            yield Use("the model and its steps, which a GPU would hold", on_device, is_assumed=True)
+        yield Use(SCRIPT, rest)
+        yield Use("--reserve", job.reserve)
+        if scene.phase == "start-up":
+            return
+        if job.is_wary:
+            yield Use("what malloc may keep of the start-up", measurement.released)
+        if job.ranks > 1 and scene.ranks == 1 and measurement.gpus != "real":
+            yield Use("the gradients that ranks exchange", measurement.model.parameters, is_assumed=True)
+        if job.lacks_gpu:
+            yield Use("CUDA's libraries and context", constants.CUDA_BUILD + constants.CUDA_CONTEXT, is_assumed=True)
+        yield from self._of_loaders()
+
+    def _data(self, holding: Holding, size: int, *, moved: bool) -> Iterator[Use]:
+        job = self.job
+        size = int(size * job.data_scale)
+        if holding.kind != Kind.OBJECTS and job.maps_data:
+            readers = max(sum(max(each.workers, 1) for each in self.loadings), 1)
+            yield Use("page tables", readers * size * constants.PAGE_TABLE_ENTRY // job.host.page_size, "kernel")
+        elif moved:
+            yield Use(
+                f"{holding.attribute}, moved for the workers", size, "shared" if job.shares_in_place else self.shm
+            )
+        else:
+            yield Use(f"{holding.attribute}, a {holding.type_name}", size)
+
+    def _of_loaders(self) -> Iterator[Use]:
+        """What is left of each loader in the script's own process, whether or not a pass is under way."""
+        for loading in self.loadings:
+            survey = loading.survey
+            if not loading.workers:
+                yield from loading.lasting_uses(f" of {loading.loader.name}" if len(self.job.loadings) > 1 else "")
+            if loading is self.reading:
+                yield Use("the order of the samples", survey.order_bytes - loading.loader.as_measured.order_bytes)
+
+    def _growths(self) -> Iterator[Use]:
+        job = self.job
+        for key in self.scene.growths:
+            growth = job.measurement.growths[key]
+            size, what = job.kept_bytes(key), f"what the loop at {growth.line} keeps"
+            yield Use(what, size)
+            if key == self.scene.joins:
+                copies = growth.copies if growth.copies is not None else int(job.is_wary)
+                yield Use(f"copies of {what}", size * copies)
+            for loading, tensors, size in job.kept_batches(key):
+                is_shared = loading.workers and not job.clones
+                size += tensors * job.host.page_size // 2 if is_shared else 0
+                yield Use(
+                    f"the batches that the loop at {growth.line} keeps", size, self.shm if is_shared else "private"
+                )
+
+    def _held(self) -> Iterator[Use]:
+        """Batches of a pass that is over, or has no more to serve."""
+        queued = {each.loader for each in self.scene.workers if each.waiting != 0}
+        for held in self.scene.held:
+            loading = self.job.loadings[held.place]
+            if held.place not in queued:
+                size = int(held.size * loading.batch_size / loading.survey.batch_size)
+                yield Use(
+                    f"the last batches of {loading.loader.name}", size, self.shm if loading.workers else "private"
+                )
+
+    def _surroundings(self) -> Iterator[Use]:
+        """What lies outside the rank's own process. A launcher is there once, so each rank takes a share of it."""
+        job, scene = self.job, self.scene
+        what = "the launcher and other processes" if scene.peak else "the command"
+        yield Use(what, scene.others // job.ranks)
+        sharers = scene.ranks if scene.peak else job.ranks
+        in_place = sum(each.size for each in job.measurement.shared_tensors) if job.shares_in_place else 0
+        in_place = min(in_place, scene.shm // sharers)
+        yield Use("what the script shares", scene.shm // sharers - in_place, self.shm)
+        yield Use("what the script shares", scene.shared + in_place, "shared")
+        yield Use("files that reading leaves in /dev/shm", sum(map(unread_shm_files, self.loadings)), self.shm)
+        for index in {each.loader for each in self.scene.workers}:
+            loading = self.job.loadings[index]
+            if loading.workers and not loading.survey.pickles:
+                yield Use("pages rewritten since the workers were forked", loading.loader.record.stale)
+        helpers = [each.survey.helpers for each in self.loadings if each.workers]
+        yield Use("multiprocessing's helpers", max(helpers, default=0))
+
+    def _loaders(self) -> Iterator[LoaderCosts]:
+        scene, has_several = self.scene, len(self.job.loadings) > 1
+        held = {each.place: math.ceil(each.batches - 0.05) for each in scene.held}
+        seen: set[int] = set()
+        for each in scene.workers:
+            loading, is_newest = self.job.loadings[each.loader], each.loader not in seen
+            seen.add(each.loader)
+            holds = held.get(each.loader, 0) if is_newest and each.waiting != 0 else 0
+            is_read = is_newest and loading is self.reading and each.waiting != 0
+            if not (loading.workers or holds or is_read):
+                continue
+            waiting = each.waiting
+            if waiting:
+                waiting = loading.epoch_batches if is_read else math.ceil(waiting * self.job.data_scale) + holds
+            in_use = max(holds, 1) if is_read else holds
+            is_full = waiting is not None and loading.workers * loading.survey.prefetch + in_use >= waiting
+            overlaps = is_read and holds > 0 and loading.workers > 0 and not is_full
+            name = loading.loader.name if has_several else ""
+            yield loading.costs(name=name, waiting=waiting, in_use=in_use, overlaps=overlaps)
+
+    def _footprint(self, uses: list[Use]) -> Footprint:
+        job, scene = self.job, self.scene
+        private = sum(use.size for use in uses if use.kind == "private" and not use.is_assumed)
+        added = private - scene.peak
+        descriptors, mappings = scene.descriptors, scene.mappings
+        for key in scene.growths:
+            for loading, tensors, _ in job.kept_batches(key):
+                if loading.workers and not job.clones:
+                    mappings += tensors
+                    descriptors += tensors if loading.survey.keeps_descriptors else 0
+        for loading in self.loadings:
+            if not loading.workers:
+                descriptors, mappings = max(descriptors, loading.open_counts[0]), max(mappings, loading.open_counts[1])
+        return Footprint(scene.writable + added, max(scene.address_space - scene.writable, 0), descriptors, mappings)
+
+
+def unread_shm_files(loading: Loading) -> int:
+    """What the Dataset's files in /dev/shm would grow by, if all of it were read."""
+    loader = loading.loader
+    written, coverage = loader.survey.shm_files, loader.as_measured.coverage
+    return int(written * loader.data_scale / coverage) - written if coverage else 0

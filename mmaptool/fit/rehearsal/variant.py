@@ -1,0 +1,149 @@
+"""A measured job as it would run: on some host, with so many ranks, workers and epochs, and perhaps after a cure."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from mmaptool.fit.inside.records import Holding, Kind
+from mmaptool.fit.rehearsal.loading import Loading
+from mmaptool.fit.rehearsal.measurement import Growth, LoaderRecord, Measurement
+from mmaptool.fit.rehearsal.sizes import MeasuredLoader
+from mmaptool.machine.system.facts import Host
+from mmaptool.units import MiB
+
+WORTH_NAMING = 16 * MiB
+
+
+def measured_loaders(measurement: Measurement, data_scale: float) -> tuple[MeasuredLoader, ...]:
+    names = _names(measurement.loaders)
+    return tuple(MeasuredLoader(*each, data_scale) for each in zip(measurement.loaders, names, strict=True))
+
+
+def _names(loaders: Sequence[LoaderRecord]) -> list[str]:
+    """A loader goes by its Dataset's class. Where that does not tell it from the others, its purpose does."""
+    classes = [each.surveys[0].source or each.surveys[0].dataset for each in loaders]
+    names = []
+    for loader, name in zip(loaders, classes, strict=True):
+        purpose = loader.phase if loader.phase in ("train", "evaluate") else None
+        if name in ("Tensor", "TensorRows", "list", "ndarray", "range", "Dataset"):  # these say nothing of the data
+            names.append(f"the {purpose} loader" if purpose else "the loader")
+        else:
+            names.append(f"{name} ({purpose})" if purpose and classes.count(name) > 1 else name)
+    counts, seen = Counter(names), Counter[str]()
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        numbered.append(f"{name} #{seen[name]}" if counts[name] > 1 else name)
+    return numbered
+
+
+@dataclass(frozen=True)
+class Variant:
+    measurement: Measurement
+    loaders: tuple[MeasuredLoader, ...]
+    host: Host
+    ranks: int
+    epochs: int | None = None  # in place of the script's own
+    data_scale: float = 1
+    reserve: int = 0
+    collate_is_assumed: bool = False  # `dry-run --dataset` was given no DataLoader
+    options: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # a loader's workers and batch size
+    is_wary: bool = False  # all that is uncertain turns out badly
+
+    # Cures.
+    maps_data: bool = False
+    shares_in_place: bool = False  # with shared_tensor, in place of share_memory_()
+    clones: bool = False  # what it keeps of a batch
+    stacks: bool = False  # the tensors of a batch into one
+    trims_heaps: bool = False
+    frugal_loops: frozenset[str] = frozenset()  # they keep nothing
+    frugal_loaders: frozenset[int] = frozenset()
+    uncopied_loaders: frozenset[int] = frozenset()
+
+    @property
+    def lacks_gpu(self) -> bool:
+        """Whether the job will have a GPU, and the script was run without one."""
+        return self.measurement.gpus == "stand-in" or (self.host.has_gpu and self.measurement.gpus == "none")
+
+    @cached_property
+    def script_epochs(self) -> float:
+        return max([1, *(each.passes for each in self.measurement.loaders if each.phase == "train")])
+
+    @property
+    def _more_epochs(self) -> float:
+        return self.epochs / self.script_epochs if self.epochs else 1
+
+    @cached_property
+    def loadings(self) -> tuple[Loading, ...]:
+        return tuple(map(self._loading, range(len(self.loaders))))
+
+    def _loading(self, index: int) -> Loading:
+        loader = self.loaders[index]
+        workers, batch_size = self.options.get(index) or (loader.survey.workers, loader.survey.batch_size)
+        epochs = max(loader.record.passes, 1) * self._more_epochs
+        if not self.measurement.is_script and loader.survey.persistent and not loader.growth.leaks:
+            epochs = 10_000  # a Dataset alone does not say how long it is read, so its cache is taken to fill
+        return Loading(
+            loader,
+            self.host,
+            workers,
+            batch_size,
+            self.ranks,
+            epochs,
+            lacks_gpu=self.lacks_gpu,
+            is_wary=self.is_wary,
+            keeps_nothing=index in self.frugal_loaders,
+            copies_nothing=index in self.uncopied_loaders,
+            has_no_holes=self.trims_heaps,
+            is_stacked=self.stacks,
+        )
+
+    def data_in_ram(self) -> Iterator[tuple[Holding, bool]]:
+        """Each large holding once, as it was measured, and whether it is moved to shared memory for spawned workers."""
+        seen = set()
+        for loading in self.loadings:
+            survey = loading.loader.as_measured
+            for holding in survey.holdings:
+                is_large = holding.size * self.data_scale >= WORTH_NAMING or holding.kind == Kind.TENSOR
+                if holding.kind != Kind.MAPPED and is_large and holding.size and holding.address not in seen:
+                    seen.add(holding.address)
+                    yield holding, holding.kind == Kind.TENSOR and survey.is_worked_out and loading.workers > 0
+        yield from ((holding, False) for holding in self.measurement.arrays if holding.address not in seen)
+
+    def steps_kept(self, growth: Growth) -> float:
+        """The steps whose keepings are alive at once, at the end of the job."""
+        steps = float(growth.steps)
+        if growth.loader is not None:
+            steps *= self.data_scale
+            ranks_run = len(self.measurement.loaders[growth.loader].surveys)
+            steps *= ranks_run / self.ranks if ranks_run > 1 else 1
+        spans_the_job = growth.lasts or (growth.loader is None and growth.runs == 1)
+        return steps * max(growth.runs * self._more_epochs, 1) if spans_the_job and growth.phase != "other" else steps
+
+    def _batch_ratio(self, growth: Growth) -> float:
+        loading = None if growth.loader is None else self.loadings[growth.loader]
+        return loading.batch_size / loading.survey.batch_size if loading else 1
+
+    def kept_bytes(self, key: str) -> int:
+        """Of the script's own memory. A smaller batch makes more steps, and each may keep as much as before."""
+        growth = self.measurement.growths[key]
+        if key in self.frugal_loops:
+            return 0
+        steps = self.steps_kept(growth) * max(1 / self._batch_ratio(growth), 1)
+        if not (growth.is_certain or self.is_wary):
+            steps = min(steps, growth.measured_steps)
+        size = int(growth.size * steps)
+        return size if growth.ceiling is None else min(size, growth.ceiling)
+
+    def kept_batches(self, key: str) -> Iterator[tuple[Loading, int, int]]:
+        """For each loader whose tensors the loop keeps: how many it comes to hold, and their bytes."""
+        growth = self.measurement.growths[key]
+        steps = 0 if key in self.frugal_loops else self.steps_kept(growth)
+        for each in growth.batches:
+            loading = self.loadings[each.place]
+            # The rehearsal served the largest batch, and the real job keeps those of every size.
+            size = min(each.size, each.batches * float(loading.loader.sizes.mean()))
+            yield loading, int(each.tensors * steps / self._batch_ratio(growth)), int(size * steps)
