@@ -10,7 +10,6 @@ import errno
 import os
 import shutil
 import stat
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -108,14 +107,13 @@ def make_own(root: str, place: str, *, keep_contents: bool = True) -> None:
     if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
         return
     # It is built aside, since other processes may be reading through the link.
-    with tempfile.TemporaryDirectory(dir=os.path.dirname(root)) as aside:
-        new = os.path.join(aside, "new")
-        if stat.S_ISDIR(mode):
-            os.mkdir(new, stat.S_IMODE(mode) | stat.S_IRWXU)
-            fill(root, new, origin)
-            os.unlink(place)
-        else:
-            shutil.copyfile(origin if keep_contents else os.devnull, new)
-            os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
-            os.chmod(new, stat.S_IMODE(mode))
-        os.replace(new, place)
+    new = f"{root}-{os.urandom(8).hex()}"
+    if stat.S_ISDIR(mode):
+        os.mkdir(new, stat.S_IMODE(mode) | stat.S_IRWXU)
+        fill(root, new, origin)
+        os.unlink(place)
+    else:
+        shutil.copyfile(origin if keep_contents else os.devnull, new)
+        os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+        os.chmod(new, stat.S_IMODE(mode))
+    os.replace(new, place)

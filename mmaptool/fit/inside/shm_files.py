@@ -49,10 +49,8 @@ def _entry_of(path: object) -> str | None:
     """Return /dev/shm/a for /dev/shm/a/b, and None for what is not in /dev/shm."""
     if not isinstance(path, str | bytes | os.PathLike):
         return None
-    name = os.fsdecode(path)
-    if not name.startswith(_SHM.rstrip("/")):
-        return None
-    return _SHM + os.path.normpath(name)[len(_SHM) :].partition("/")[0]
+    name = os.path.normpath(os.fsdecode(path)) + "/"
+    return _SHM + name.removeprefix(_SHM).partition("/")[0] if name.startswith(_SHM) else None
 
 
 def loose_size(*, since: float = 0) -> int:

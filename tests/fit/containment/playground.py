@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -46,6 +47,7 @@ class Playground:
     def start(self, *command, **permissions):
         runner = [self.python, "-B", str(Path(__file__).with_name("contained.py")), json.dumps(permissions)]
         env = {"PATH": os.environ["PATH"], "HOME": str(self.home), "PYTHONPATH": LIBRARIES, "LC_ALL": "C.UTF-8"}
+        env["TMPDIR"] = tempfile.gettempdir()
         words = [*self.prefix, *runner, *map(str, command)]
         return subprocess.Popen(words, cwd=self.work, env=env, stdout=subprocess.PIPE, start_new_session=True)
 
@@ -59,7 +61,7 @@ class Playground:
         run = self.run(*command, **permissions)
         if retry := (run["refusal"] or {}).get("retry"):
             run = self.run(*command, **retry) | {"retried": True}
-        assert self.tree() == before
+        assert {path for path, _ in self.tree().items() ^ before.items()} == set()
         assert run["finished"], run["output"]
         assert run.get("retried") or run["containment"] == self.shape
         return run

@@ -67,7 +67,7 @@ for host in ("127.0.0.1", "localhost"):
     server = socket.create_server(("", 0))
     socket.create_connection((host, server.getsockname()[1])).send(b"a")
     assert server.accept()[0].recv(1) == b"a"
-for name in ("here", os.environ["TMPDIR"] + "/s", "{anyone.top}.sock", "\\0{anyone.top}"):
+for name in ("here", os.environ["TMPDIR"] + "/s", "/tmp/{anyone.top.name}.sock", "\\0{anyone.top}"):
     server = socket.create_server(name, family=socket.AF_UNIX)
     socket.socket(socket.AF_UNIX).connect(name)
 os.unlink("here")
@@ -79,4 +79,4 @@ open("/proc/self/comm", "w").write("renamed")
 """
     assert "retried" not in anyone.run_unchanged(anyone.python, "-c", code)
     assert not anyone.shm.exists()
-    assert not Path(f"{anyone.top}.sock").exists()
+    assert not Path(f"/tmp/{anyone.top.name}.sock").exists()

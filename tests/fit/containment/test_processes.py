@@ -33,14 +33,16 @@ def is_alive(process):
         return False
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
-def test_nothing_is_left_when_the_caller_is_killed(shaped, name):
+@pytest.mark.parametrize(("victim", "name"), [("caller", "SIGINT"), ("caller", "SIGKILL"), ("guard", "SIGKILL")])
+def test_nothing_is_left_when_the_supervision_is_killed(shaped, victim, name):
     record = shaped.other / "record"
-    line = f"echo a > new; echo a > {shaped.shm}; setsid sleep 600 & echo $TMPDIR > {record}; sleep 600"
+    line = f"echo a > new; echo a > {shaped.shm}; setsid sleep 600 & sleep 0.5; echo $TMPDIR > {record}; sleep 600"
     with shaped.start("sh", "-c", line, write=[str(shaped.other)]) as caller:
         eventually(lambda: record.exists() and record.read_text())
         processes = psutil.Process(caller.pid).children(recursive=True)
-        os.killpg(caller.pid, getattr(signal, name))
+        os.killpg(
+            caller.pid if victim == "caller" else psutil.Process(caller.pid).children()[0].pid, getattr(signal, name)
+        )
     eventually(lambda: not any(map(is_alive, processes)))
     scratch = Path(record.read_text().strip())
     left = [*scratch.parent.glob(f"{scratch.name}*"), *shaped.shm.parent.glob(f"{scratch.name}*")]
