@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 FOLDER_VARIABLE, RANK_VARIABLE = "MMAPTOOL_TRIAL", "MMAPTOOL_TRIAL_RANK"
-TASK_FILE, EVENTS, REQUESTS, MADE_FILE = "task.json", "events", "requests", "made"
+TASK_FILE, EVENTS, REQUESTS = "task.json", "events", "requests"
 
 
 def scratch() -> Path:

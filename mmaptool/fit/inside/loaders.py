@@ -21,7 +21,7 @@ from .records import Held, LoaderSurvey
 from .survey import Budget, Surveyor
 from .worker import Worker, WorkerError
 
-_FIRST_SURVEYS, _LATER_SURVEY = 16.0, 3.0  # seconds: for all that were made before the first batch, and for each other
+_FIRST_SURVEYS, _LATER_SURVEY = 12.0, 3.0  # seconds: for all that were made before the first batch, and for each other
 _MOST_AT_A_LINE = 4  # where a line makes a loader of other data each time, the later ones are taken to be alike
 
 
@@ -36,7 +36,7 @@ class KnownLoader:
     batch_size_options: list[str] = field(default_factory=list)
     is_copy: bool = False  # a trainer has put a loader of its own in place of the script's
     traits: tuple[object, ...] = ()  # of the loader that was surveyed
-    dataset_id: int = 0
+    data: object = None  # what tells its Dataset from others
     surveyor: Surveyor | None = None
     is_unreadable: bool = False  # before the script has come to it; the script may yet make it readable
     passes: int = 0
@@ -45,7 +45,13 @@ class KnownLoader:
 
 
 def _traits(loader: Any) -> tuple[object, ...]:
-    return type(loader.dataset), loader.num_workers, loader.batch_size, loader.prefetch_factor
+    collate = getattr(loader.collate_fn, "__qualname__", type(loader.collate_fn))
+    return type(loader.dataset), collate, loader.num_workers, loader.batch_size, loader.prefetch_factor
+
+
+def _identity(dataset: Any) -> object:
+    """The transformers Trainer makes a new view of its data for each evaluation, which has the same fingerprint."""
+    return getattr(dataset, "__dict__", {}).get("_fingerprint") or id(dataset)
 
 
 def _dataset_of(known: KnownLoader) -> Any:
@@ -91,7 +97,7 @@ class Loaders:
         waiting = [each for each in self.known if not (each.surveyor or each.is_unreadable or each is known)]
         waiting = [each for each in waiting if each.loader() is not None and not self._made_again(each, each.loader())]
         seconds = _LATER_SURVEY * (1 + len(waiting)) if self._has_surveyed else _FIRST_SURVEYS
-        ends = time.time() + self._clock.allow(self._task.get("survey_seconds") or seconds)
+        ends = time.time() + self._clock.allow(seconds)
         if not known.surveyor:
             self._survey(known, loader, (ends - time.time()) * (0.6 if waiting else 1))
         for count, other in enumerate(waiting):
@@ -113,8 +119,10 @@ class Loaders:
     def _made_again(self, made: KnownLoader, loader: Any) -> KnownLoader | None:
         """The earlier loader that this one repeats, which then takes its place."""
         alike = [each for each in self.known if each.surveyor and each.passes and each.place not in self._open_places()]
-        alike = [each for each in alike if (each.made_at, each.traits) == (made.made_at, _traits(loader))]
-        same = [each for each in alike if each.dataset_id == id(loader.dataset) and _is_like(each, loader)]
+        alike = [
+            each for each in alike if each.traits == _traits(loader) and (each.made_at == made.made_at or made.is_copy)
+        ]
+        same = [each for each in alike if each.data == _identity(loader.dataset) and _is_like(each, loader)]
         if not same and len(alike) < _MOST_AT_A_LINE:
             return None
         earlier = (same or alike)[-1]
@@ -131,7 +139,7 @@ class Loaders:
             deadline = math.inf if self._task["full"] else time.time() + seconds
             return Budget(deadline, self._task["growth"] // local_ranks())
 
-        known.surveyor, known.traits, known.dataset_id = Surveyor(survey), _traits(loader), id(loader.dataset)
+        known.surveyor, known.traits, known.data = Surveyor(survey), _traits(loader), _identity(loader.dataset)
         began, in_shm = time.time(), shm_files.loose_size()
         try:
             known.surveyor.run(loader, budget, whole=self._task["full"])

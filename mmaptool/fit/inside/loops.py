@@ -174,6 +174,7 @@ class Loops:
             loop.stop()
         else:
             loop.skipped = 0  # it does not go by its counters, so all its steps really run
+            child.emit(not_skipped=loop.site.name)
 
     def note_training(self, call: str, *, around: Loop | None = None) -> None:
         """Training has come to this call. If it did before, and no known loop has gone round since, another has."""

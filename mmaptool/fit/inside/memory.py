@@ -167,12 +167,14 @@ class IdleFork:
                         time.sleep(3600)
                 child.emit(ours=self.pid)
 
-    def close(self) -> int:
-        """Returns the size of those copies."""
+    def close(self, sibling: int | None = None) -> int:
+        """Return the size of those copies, less the pages that a `sibling`, forked with it, has rewritten too."""
         size, pid, self.pid = 0, self.pid, 0
         if pid and sys.platform == "linux":
             with suppress(OSError):
-                size = own(pid)
+                size = -own(sibling) if sibling else own(pid)
+            with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
-        return size
+                size += own(sibling) if sibling else 0
+        return max(size, 0)

@@ -10,12 +10,12 @@ from .clock import Clock
 from .holdings import holdings
 
 # Seconds that a loop may take and still run whole.
-_FIRST_TIME = 5.0
+_FIRST_TIME = 4.0
 _WITHOUT_A_MODEL = 10.0  # such a pass may be building a vocabulary, by which the model is then sized
-_AROUND_OTHER_LOOPS = 15.0
+_AROUND_OTHER_LOOPS = 12.0
 _ALL_REPEATS = 8.0  # shared among the later rounds of the loops around it
 _LEAST_REPEAT, _MOST_REPEAT = 0.3, 1.5
-_MILESTONES = 8.0  # for the steps at a loop's milestones
+_MILESTONES = 5.0  # for the steps at a loop's milestones
 
 _MEASURED_STEPS = 8  # enough to tell growth from warming up
 _READINGS = 3  # of the script's numbers: a counter rises by the same amount twice
@@ -39,6 +39,7 @@ class Site:
     rates: dict[str, int] | None = None  # by how much each counter rises in a period
     constants: dict[str, int] = field(default_factory=dict)
     updates_outside: bool = False  # it has run backward passes to its end, and no update came
+    seconds_at_milestones: float = 0
     longest_run: int = 0  # of a pass, before a loop around it went round
 
 
@@ -55,7 +56,7 @@ class Pacer:
     _first: tuple[float, int] | None = None  # the time and the steps run, when it was first asked
     _hurried_at: int = 0
     _memory: int = 0  # at that time
-    _skipping_since: float | None = None
+    _last_skip: float | None = None  # when it last chose how far to skip
     _readings: list[tuple[int, dict[str, int]]] = field(default_factory=list)
 
     def should_hurry(self, ran: int, left: float, *, repeats: float, is_outer: bool, has_model: bool) -> bool:
@@ -81,7 +82,7 @@ class Pacer:
         self.is_hurried, self._hurried_at, self._memory = True, ran, sum(memory.allocated())
 
     def measure_again(self, ran: int) -> None:
-        self.site.rates, self._readings, self._skipping_since = None, [], None
+        self.site.rates, self._readings, self._last_skip = None, [], None
         self._first = (self.clock.now(), ran)
         self.hurry(ran)
 
@@ -109,7 +110,7 @@ class Pacer:
     def has_seen_enough(self, ran: int, *, is_outer: bool) -> bool:
         """Whether a hurried loop may begin to skip."""
         assert self._first
-        if self._skipping_since is not None:
+        if self._last_skip is not None:
             return True
         if ran <= self.site.longest_run:
             return False
@@ -128,8 +129,9 @@ class Pacer:
     def periods_to_skip(self, left: float) -> float:
         """Up to the next milestone or the last step. It is infinite where neither is in sight."""
         site = self.site
-        self._skipping_since = self._skipping_since or self.clock.now()
-        time_left = self.clock.allow(_MILESTONES) - (self.clock.now() - self._skipping_since)
+        now = self.clock.now()
+        site.seconds_at_milestones += now - (self._last_skip or now)
+        self._last_skip, time_left = now, self.clock.allow(_MILESTONES) - site.seconds_at_milestones
         affordable = time_left / max(site.pace * site.period * _STEPS_AT_A_MILESTONE, 1e-6)
         periods = math.inf if math.isinf(left) else max(left - 1, 0) // site.period
         nearest, numbers = periods, counters.read()

@@ -226,10 +226,10 @@ class Pass:
 
     def end_workers(self) -> None:
         self._rehearsal.meter.passes.discard(self)
-        if self._known and self._feeder and self._feeder is not self._known.feeder:
-            self._feeder.close()  # first, or the old pages would be shared with it
         if self._known and self._snapshot:
-            child.emit(stale=[self._known.place, self._snapshot.close()])
+            child.emit(stale=[self._known.place, self._snapshot.close(sibling=self._feeder and self._feeder.pid)])
+        if self._known and self._feeder and self._feeder is not self._known.feeder:
+            self._feeder.close()
         for each in self._inherited:
             each.forks -= 1
         self._feeder, self._snapshot, self._inherited = None, None, []

@@ -11,7 +11,7 @@ import dis
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from . import frames
@@ -75,20 +75,24 @@ class StandIns:
         self._modules_seen = 0
         self._has_tqdm = False
 
+        def is_in_a_for(caller: FrameType) -> bool:
+            # A model's own loops, as over its layers, are part of one step.
+            is_a_loop = caller.f_lasti in _iterated_calls(caller.f_code) and caller.f_code.co_name != "forward"
+            return is_a_loop and is_followed()
+
         class Range(metaclass=_LikeBuiltin):
             real = builtins.range
 
             def __new__(cls, *bounds: int) -> Any:
-                numbers, caller = range(*bounds), sys._getframe(1)
-                # A model's own loops, as over its layers, are part of one step.
-                if caller.f_code.co_name == "forward" or not is_followed():
-                    return numbers
-                return follow(numbers) if caller.f_lasti in _iterated_calls(caller.f_code) else numbers
+                numbers = range(*bounds)
+                return follow(numbers) if is_in_a_for(sys._getframe(1)) else numbers
 
         class Enumerate(metaclass=_LikeBuiltin):
             real = builtins.enumerate
 
             def __new__(cls, iterable: Iterable[Any], start: int = 0) -> Any:
+                if type(iterable) is range and is_in_a_for(sys._getframe(1)):
+                    return counted_items(follow(iterable), start)
                 if type(iterable) in _PLAIN or not is_followed():
                     return enumerate(iterable, start)
                 return counted_items(iter(iterable), start)

@@ -110,7 +110,7 @@ class Surveyor:
         """Start the worker, and have it make one batch."""
         survey = self.survey
         is_optional = survey.tried is not None and not survey.workers
-        self._worker = Worker(source_of(self.loader), survey.tried, posts=survey.workers > 0)
+        self._worker = Worker(source_of(self.loader), survey.tried, is_surveyed=True)
         try:
             self._before = self._worker.ask("look")
             survey.readings = [self._worker.ask("reading")]

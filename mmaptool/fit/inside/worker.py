@@ -164,8 +164,8 @@ def _lengths(owner: object, name: str, depth: int = 0) -> Iterator[tuple[str, in
 class Worker:
     """A `BatchMaker` in a process of its own or, with no start method, in this one. `parcel` is the last batch sent."""
 
-    def __init__(self, source: WorkerInputs, method: str | None, *, posts: bool = False) -> None:
-        """One that `posts` sends each batch that it measures through a queue, as torch's own workers do."""
+    def __init__(self, source: WorkerInputs, method: str | None, *, is_surveyed: bool = False) -> None:
+        """One that `is_surveyed` sends each batch that it measures through a queue, as torch's own workers do."""
         self.method = method
         self._queue: Any = None
         self.parcel: batches.Parcel | None = None
@@ -175,13 +175,17 @@ class Worker:
             return
         context: Any = multiprocessing.get_context(method)
         self._connection, theirs = context.Pipe()
-        self._queue = context.JoinableQueue() if posts else None
-        process = context.Process(target=_serve, args=(source, theirs, self._queue), daemon=True)
+        self._queue = context.JoinableQueue() if is_surveyed and source.workers else None
+        process = context.Process(target=_serve, args=(source, theirs, self._queue, is_surveyed), daemon=True)
         with theirs, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             process.start()
         self._process = process
         child.emit(ours=process.pid)
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
 
     def _keep(self, contents: batches.Contents) -> None:
         self.parcel = batches.Parcel(contents.piped, contents.parts, contents.pieces())
@@ -228,7 +232,7 @@ class Worker:
             self._queue = None
 
 
-def _serve(source: WorkerInputs, connection: Any, queue: Any) -> None:
+def _serve(source: WorkerInputs, connection: Any, queue: Any, is_surveyed: bool) -> None:
     def send(contents: batches.Contents) -> None:
         connection.send(("batch", (contents.piped, contents.parts)))
         for piece in contents.pieces():
@@ -236,7 +240,8 @@ def _serve(source: WorkerInputs, connection: Any, queue: Any) -> None:
 
     try:
         _become_worker(source)
-        memory.trim()  # or it would grow unseen, into what its parent had freed
+        if is_surveyed:
+            memory.trim()  # or it would grow unseen, into what its parent had freed
         if queue:
             queue._on_queue_feeder_error = lambda error, _batch: connection.send(("error", child.describe(error)))
         reader = BatchMaker(source, send, queue)

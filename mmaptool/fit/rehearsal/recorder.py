@@ -125,6 +125,8 @@ class Recorder(Observer):
             process.stale[place] = max(process.stale.get(place, 0), size)
         elif "skip" in event:
             process.skips.append(decode(Skip, event["skip"]))
+        elif "not_skipped" in event:
+            process.skips = [skip for skip in process.skips if skip.site != event["not_skipped"]]
         elif "model" in event:
             process.model = decode(Model, event["model"])
         elif "arrays" in event:
