@@ -38,7 +38,7 @@ class Program:
 
     def mmaptool_keywords(self):
         data = {"shape": f"{self.rows},{self.row_bytes // 4}", "dtype": "float32", "files": self.files}
-        sample = {"sample_size": self.row_bytes * self.upsample} if self.upsample > 1 else {}
+        sample = {"sample_size": self.row_bytes * self.upsample} if not self.views else {}
         return data | sample | self.loader_keywords() | {"ranks": self.ranks}
 
     def __str__(self):

@@ -93,11 +93,6 @@ class Contents(pickle.Pickler):
         self.parts = [storage.nbytes() for storage in self.storages]
         self.piped: int = self.rest.tell()
 
-    @property
-    def made_shared(self) -> int:
-        """What torch's own collate_fn made in shared memory. Any other makes it privately, and sending it is a copy."""
-        return sum(each.nbytes() for each in self.storages if each.is_shared())
-
     def persistent_id(self, value: Any) -> Any:
         """Only storages are set apart, so a tensor keeps its class and its attributes."""
         if not isinstance(value, torch.storage.TypedStorage | torch.UntypedStorage):

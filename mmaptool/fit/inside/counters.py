@@ -9,6 +9,7 @@ milestone: skipping stops just short of each, so that whatever the script does t
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import sys
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
@@ -20,7 +21,8 @@ import torch
 
 from . import frames, trainers
 
-_DEEPEST = 3  # attributes, as in Lightning's `self.batch_progress.total.ready`
+_DEEPEST = 3  # attributes, as in `self.trainer.state.step`
+_LONGEST_PATH = 10
 _MOST_ITEMS = 300  # a longer dict holds data, and not options
 _LARGEST_MILESTONE = 10**10
 _NOT_ENTERED = (type, ModuleType, FunctionType, torch.Tensor, numpy.ndarray, torch.nn.Module, torch.utils.data.Dataset)
@@ -45,7 +47,7 @@ class Number(NamedTuple):
 def read() -> dict[str, Number]:
     """The numbers within reach, each under a path that is the same in every round of a loop."""
     numbers: dict[str, Number] = {}
-    entered: set[int] = set()
+    entered: dict[int, int] = {}  # the least depth at which each dict has been read
     for depth, frame in enumerate(reversed(list(_running_frames()))):
         code = frame.f_code
         root, variables = f"{depth}:{code.co_name}", frames.variables(frame)
@@ -79,11 +81,11 @@ def _is_whole(value: object) -> bool:
 
 
 def _within(
-    names: dict[str, Any], path: str, depth: int, entered: set[int], *, may_change: bool = True
+    names: dict[str, Any], path: str, depth: int, entered: dict[int, int], *, may_change: bool = True
 ) -> Iterator[tuple[str, Number]]:
-    if id(names) in entered:
+    if entered.get(id(names), _DEEPEST + 1) <= depth:
         return
-    entered.add(id(names))
+    entered[id(names)] = depth
     for name, value in list(names.items()):
         if _is_whole(value):
             owner = names if may_change and type(value) is int else None
@@ -93,7 +95,7 @@ def _within(
 
 
 def _inside(
-    value: object, path: str, depth: int, entered: set[int], *, is_running: bool = False
+    value: object, path: str, depth: int, entered: dict[int, int], *, is_running: bool = False
 ) -> Iterator[tuple[str, Number]]:
     """The numbers in a dict or an object. One that `is_running` has a method on the stack."""
     kind = type(value)
@@ -110,6 +112,8 @@ def _inside(
         # A container's counters are positions in its data, as in a replay buffer, and skipping adds no data.
         holds_arrays = any(issubclass(type(each), torch.Tensor | numpy.ndarray) for each in attributes.values())
         may_change = is_running or not (holds_arrays or hasattr(kind, "__len__"))
+        # Lightning counts its updates in records within records.
+        depth = max(depth - 1, 0) if dataclasses.is_dataclass(kind) and path.count(".") < _LONGEST_PATH else depth
         yield from _within(attributes, path, depth, entered, may_change=may_change)
         if hasattr(kind, "sample"):  # a replay buffer in a list, whose greatest number is its capacity
             capacity = max((each for each in attributes.values() if type(each) is int), default=0)
@@ -122,17 +126,22 @@ def rises(earlier: Mapping[str, int], later: Mapping[str, int]) -> dict[str, int
     return {path: later[path] - value for path, value in earlier.items() if path in later}
 
 
-def move_on(numbers: Mapping[str, Number], rates: Mapping[str, int], times: int) -> None:
-    """Raise each counter as if its loop had gone round so many more times."""
-    for path, rate in rates.items():
-        owner, name, value, _ = numbers.get(path) or Number(None, "", 0)
+def move_on(numbers: Mapping[str, Number], rates: Mapping[str, int], times: int) -> dict[str, int]:
+    """Raise each counter as if its loop had gone round so many more times, and return their new values."""
+    written = {}
+    for path in rates.keys() & numbers.keys():
+        owner, name, value, _ = numbers[path]
+        if owner is None:
+            continue
+        written[path] = value + rates[path] * times
         if isinstance(owner, dict):
-            owner[name] = value + rate * times
-        elif owner:
-            owner.f_locals[name] = value + rate * times
+            owner[name] = written[path]
+        else:
+            owner.f_locals[name] = written[path]
             if sys.version_info < (3, 13):
                 ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(owner), 0)
             frames.variables(owner)  # which drops the snapshot that writing made
+    return written
 
 
 def milestones(constants: Mapping[str, int], *, lowest: int, highest: float, most: float) -> list[int]:
@@ -142,9 +151,12 @@ def milestones(constants: Mapping[str, int], *, lowest: int, highest: float, mos
     if len(every) <= most:
         return every
     scheduled = {value for path, value in within.items() if path.endswith(trainers.SCHEDULES)}
-    powers_of_two = [value for value in every if value.bit_count() == 1]
-    likely = sorted({*scheduled, *(value for value in every if value % 5 == 0), *powers_of_two[-1:]})
-    if len(likely) <= most or highest > _LARGEST_MILESTONE:  # one of them may be where a loop of no known length ends
+    powers_of_two = [value for value in every if value.bit_count() == 1][-1:]
+    likely = sorted({*scheduled, *powers_of_two, *(value for value in every if value % 5 == 0)})
+    if highest > _LARGEST_MILESTONE:  # any of them may be where a loop of no known length ends
         return likely or every
+    if len(likely) <= most:
+        return likely
     # What happens every 100 steps happens at step 500 too.
-    return [value for value in likely if not any(later > value and later % value == 0 for later in likely)]
+    kept = [value for value in likely if not any(later > value and later % value == 0 for later in likely)]
+    return kept if len(kept) <= most else [value for value in kept if value % 50 == 0 or value in scheduled]

@@ -39,6 +39,8 @@ class KnownLoader:
     data: object = None  # what tells its Dataset from others
     surveyor: Surveyor | None = None
     is_unreadable: bool = False  # before the script has come to it; the script may yet make it readable
+    is_outdated: bool = False  # the script has changed its Dataset since the survey
+    repeats: int = 0  # surveys of other Datasets from its line that found just the same
     passes: int = 0
     served: list[Served] = field(default_factory=list)
     feeder: Worker | None = None  # kept from pass to pass where it takes seconds to start one
@@ -87,19 +89,19 @@ class Loaders:
         self._places += 1
         return self.known[-1]
 
-    def ready(self, loader: Any) -> KnownLoader:
+    def ready(self, loader: Any, *, is_changed: bool = False) -> KnownLoader:
         """The script begins a pass over this loader. It is surveyed now, with any others that are waiting."""
         known = self.add(loader)
-        if not known.surveyor:
+        if known.surveyor and (is_changed or known.traits != _traits(loader) or not _is_like(known, loader)):
+            known = self._succeed(known, loader)
+        if not (known.surveyor or is_changed):
             known = self._made_again(known, loader) or known
-        if known.surveyor and (known.traits != _traits(loader) or not _is_like(known, loader)):
-            known = self.changed(known, loader)
         waiting = [each for each in self.known if not (each.surveyor or each.is_unreadable or each is known)]
         waiting = [each for each in waiting if each.loader() is not None and not self._made_again(each, each.loader())]
         seconds = _LATER_SURVEY * (1 + len(waiting)) if self._has_surveyed else _FIRST_SURVEYS
         ends = time.time() + self._clock.allow(seconds)
         if not known.surveyor:
-            self._survey(known, loader, (ends - time.time()) * (0.6 if waiting else 1))
+            known = self._survey(known, loader, (ends - time.time()) * (0.6 if waiting else 1))
         for count, other in enumerate(waiting):
             try:
                 self._survey(other, other.loader(), (ends - time.time()) / (len(waiting) - count))
@@ -108,29 +110,35 @@ class Loaders:
         self._has_surveyed = True
         return known
 
-    def changed(self, known: KnownLoader, loader: Any) -> KnownLoader:
+    def _succeed(self, known: KnownLoader, loader: Any) -> KnownLoader:
         """The loader no longer gives what was surveyed, so from here on it counts as another."""
-        known.loader = lambda: None
+        known.loader, known.is_outdated = lambda: None, True
         child.emit(replaced=known.place)
         successor = self._new(loader, known.made_at)
         successor.workers_options, successor.batch_size_options = known.workers_options, known.batch_size_options
         return successor
 
+    def _alike(self, made: KnownLoader, loader: Any) -> list[KnownLoader]:
+        """The loaders with its options and from its line, that have been read and are now at rest."""
+        resting = [each for each in self.known if each.passes and each.place not in self._open_places()]
+        same_line = [each for each in resting if each.made_at == made.made_at or made.is_copy]
+        return [each for each in same_line if each.traits == _traits(loader) and not each.is_outdated]
+
     def _made_again(self, made: KnownLoader, loader: Any) -> KnownLoader | None:
-        """The earlier loader that this one repeats, which then takes its place."""
-        alike = [each for each in self.known if each.surveyor and each.passes and each.place not in self._open_places()]
-        alike = [
-            each for each in alike if each.traits == _traits(loader) and (each.made_at == made.made_at or made.is_copy)
-        ]
+        """The earlier loader that this one is known to repeat, with no survey."""
+        alike = self._alike(made, loader)
         same = [each for each in alike if each.data == _identity(loader.dataset) and _is_like(each, loader)]
-        if not same and len(alike) < _MOST_AT_A_LINE:
+        if not same and sum(1 + each.repeats for each in alike) < _MOST_AT_A_LINE:
             return None
-        earlier = (same or alike)[-1]
+        return self._merge(made, (same or alike)[-1])
+
+    def _merge(self, made: KnownLoader, earlier: KnownLoader) -> KnownLoader:
         earlier.loader = made.loader
         self.known.remove(made)
         return earlier
 
-    def _survey(self, known: KnownLoader, loader: Any, seconds: float) -> None:
+    def _survey(self, known: KnownLoader, loader: Any, seconds: float) -> KnownLoader:
+        """Return the loader as which it is known from now on."""
         survey = self._describe(known, loader)
         child.step(f"reading {survey.dataset}")
 
@@ -149,8 +157,15 @@ class Loaders:
             raise
         finally:
             self._clock.ours += time.time() - began
+        for earlier in self._alike(known, loader):
+            assert earlier.surveyor
+            found = earlier.surveyor.survey
+            if _is_like(earlier, loader) and 0.9 * found.batch_bytes <= survey.batch_bytes <= 1.02 * found.batch_bytes:
+                earlier.repeats += 1
+                return self._merge(known, earlier)
         survey.shm_files = max(shm_files.loose_size() - in_shm, 0)
         child.emit(survey=asdict(survey))
+        return known
 
     def _describe(self, known: KnownLoader, loader: Any) -> LoaderSurvey:
         dataset = source = trainers.unwrapped(loader.dataset)
@@ -160,15 +175,16 @@ class Loaders:
             known.place,
             type(dataset).__name__,
             known.made_at,
-            loader.num_workers,
-            loader.batch_size or 1,
-            loader.prefetch_factor or 2,
+            int(loader.num_workers),
+            int(loader.batch_size or 1),
+            int(loader.prefetch_factor or 2),
             self._start_method(loader),
-            loader.persistent_workers,
-            loader.pin_memory,
+            bool(loader.persistent_workers),
+            bool(loader.pin_memory),
             isinstance(loader.dataset, IterableDataset),
             length_of(loader.dataset),
             source=type(source).__name__,
+            is_from_start_up=not self._has_surveyed,
             keeps_descriptors=torch.multiprocessing.get_sharing_strategy() == "file_descriptor",
             workers_options=known.workers_options,
             batch_size_options=known.batch_size_options,

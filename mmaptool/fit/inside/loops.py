@@ -70,7 +70,7 @@ class Loops:
 
     def site(self, kind: str) -> Site:
         """The loop at the line that is running."""
-        name = f"{zlib.crc32(f'{kind} {frames.call_path()}'.encode()):x}"
+        name = f"{zlib.crc32(frames.call_path().encode()):x}-{kind}"
         if name not in self._sites:
             self._sites[name] = Site(name, frames.users_line())
         return self._sites[name]
@@ -87,6 +87,10 @@ class Loops:
     def _leave(self, loop: Loop) -> None:
         self.running.remove(loop)
         loop.site.is_measured |= loop.ran > 2
+        self._forget_training_in(loop)
+
+    def _forget_training_in(self, loop: Loop) -> None:
+        self._trained_at = {call: at for call, at in self._trained_at.items() if at.serial < loop.start.serial}
 
     def end(self, loop: Loop, *, is_a_pass: bool = False) -> None:
         if loop in self.running:
@@ -107,7 +111,7 @@ class Loops:
         meter, last_kept = self._meter, around.start.serial if around else math.inf
         for inner in [each for each in self.running if loop.start.serial < each.start.serial < last_kept]:
             self._leave(inner)
-        self._trained_at = {call: at for call, at in self._trained_at.items() if at.serial < loop.start.serial}
+        self._forget_training_in(loop)
         loop.ran += 1
         begins_training = not loop.has_trained and meter.backward_passes > loop.start.backward_passes
         loop.has_trained |= begins_training

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import pickle
+import tempfile
 import time
+from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from numbers import Integral
@@ -39,6 +41,31 @@ def _indices(key: Any) -> list[int] | None:
     return list(key) if is_listed else None
 
 
+class _Keys:
+    """The sampler's keys, pickled. They are kept in a file, since they would swell the process that is measured."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._ends = array("Q", [0])
+
+    def append(self, key: Any) -> None:
+        self._file.seek(self._ends[-1])
+        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(key)))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, position: int) -> bytes:
+        self._file.seek(self._ends[position])
+        return self._file.read(self._ends[position + 1] - self._ends[position])
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self[position] for position in range(len(self)))
+
+    def __del__(self) -> None:
+        self._file.close()
+
+
 class Order:
     """One pass of a loader's sampler. `count` batches of it can be read, of the `batches` that it has."""
 
@@ -54,13 +81,14 @@ class Order:
         self.held = max(memory.anonymous() - before, 0)
         self.is_single_use = keys is sampler
         self._first, self._stride = glance[0] if glance else None, self._find_stride(glance)
-        # Pickled, a key takes a tenth of the memory.
-        self.keys = [pickle.dumps(key) for key in glance]
+        self.keys = _Keys()
+        for key in glance:
+            self.keys.append(key)
         if not self._stride:
             self._take(keys, whole=whole and self.batches is not None)
         self.count = self.batches if self._stride and self.batches else len(self.keys)
         self.batch_size = max(map(self._samples, glance), default=1)
-        ends = [_indices(pickle.loads(key)) for key in self.keys[:: len(self.keys) // _GLANCE + 1]]
+        ends = [_indices(pickle.loads(self.keys[at])) for at in range(0, len(self.keys), len(self.keys) // _GLANCE + 1)]
         flat = [index for indices in ends for index in indices or ()]
         self.is_ascending = None not in ends and flat == sorted(flat)
 
@@ -77,7 +105,7 @@ class Order:
     def _take(self, keys: Iterator[Any], *, whole: bool) -> None:
         deadline = time.monotonic() + _MOST_SECONDS
         for key in keys:
-            self.keys.append(pickle.dumps(key))
+            self.keys.append(key)
             if not whole and (len(self.keys) >= _MOST_BATCHES or time.monotonic() > deadline):
                 return
         self.batches = len(self.keys)

@@ -57,6 +57,7 @@ class Pacer:
     _hurried_at: int = 0
     _memory: int = 0  # at that time
     _last_skip: float | None = None  # when it last chose how far to skip
+    _written: dict[str, int] = field(default_factory=dict)  # to the counters, at that time
     _readings: list[tuple[int, dict[str, int]]] = field(default_factory=list)
 
     def should_hurry(self, ran: int, left: float, *, repeats: float, is_outer: bool, has_model: bool) -> bool:
@@ -135,6 +136,9 @@ class Pacer:
         affordable = time_left / max(site.pace * site.period * _STEPS_AT_A_MILESTONE, 1e-6)
         periods = math.inf if math.isinf(left) else max(left - 1, 0) // site.period
         nearest, numbers = periods, counters.read()
+        # A variable that is set anew in each step, from something out of reach, cannot be moved on.
+        undone = {path for path, value in self._written.items() if path in numbers and numbers[path].value < value}
+        site.rates = site.rates and {path: rate for path, rate in site.rates.items() if path not in undone}
         for path, rate in (site.rates or {}).items():
             counts_steps = rate in (1, site.period) or path in self.reached
             if counts_steps and path in numbers and numbers[path].owner is not None:
@@ -158,4 +162,4 @@ class Pacer:
         return found
 
     def skip(self, periods: int) -> None:
-        counters.move_on(counters.read(), self.site.rates or {}, periods)
+        self._written = counters.move_on(counters.read(), self.site.rates or {}, periods)

@@ -137,8 +137,7 @@ class Pass:
         most = known.surveyor.survey.batch_bytes * (_CHANGED if known.surveyor.is_even else _CHANGED_IF_UNEVEN)
         if self._first and self._first.size > most + _SLACK:
             self.end_workers()
-            rehearsal.loaders.changed(known, loader)
-            self._start(rehearsal.loaders.ready(loader), loader)
+            self._start(rehearsal.loaders.ready(loader, is_changed=True), loader)
 
     def _start(self, known: KnownLoader, loader: Any) -> None:
         assert known.surveyor
@@ -179,7 +178,7 @@ class Pass:
             site = earlier.site
             site.longest_run = max(site.longest_run, earlier.ran + 1)
         else:
-            site = loops.site(f"pass {self._known.place}")
+            site = loops.site(f"pass{self._known.place}")
         self._rehearsal.meter.end_stretch()
         this = weakref.proxy(self)  # it is the script's letting go of a pass that ends its workers
         loop = Loop(loops.now(), lambda: this.left(), lambda batches: this.skip(batches), lambda: this.stop())

@@ -57,6 +57,7 @@ class LoaderSurvey:
     is_stream: bool
     length: int | None = None  # of the Dataset
     source: str = ""  # the class of the Dataset that a Subset is taken from
+    is_from_start_up: bool = True  # it was made before the first batch of any loader
     keeps_descriptors: bool = True  # as torch does, unless its sharing strategy is file_system
     workers_options: list[str] = field(default_factory=list)  # those of the script that may have set the workers
     batch_size_options: list[str] = field(default_factory=list)
@@ -76,7 +77,7 @@ class LoaderSurvey:
     obstacle: str | None = None  # why no worker can be started as the target would
     readings: list[Reading] = field(default_factory=list)
     making: int = 0  # what a worker usually takes to make a batch as large as the largest
-    busy: int = 0  # the part of that which is private
+    busy: int = 0  # that, less the batch's own place in the queue
     spike: int = 0  # what it took beyond that, once in a while
     helpers: int = 0  # the fork server and the resource tracker, where workers are not forked from the script
     shm_files: int = 0  # what reading it left in /dev/shm

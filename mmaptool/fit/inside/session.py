@@ -75,6 +75,7 @@ class Session:
         if self._has_begun:
             return
         self._has_begun = True
+        self.meter.end_stretch()
         child.checkpoint()
         child.emit(began=local_ranks(), python=sys.version.split()[0], torch=sys.modules["torch"].__version__)
         variables: dict[str, object] = {}

@@ -48,7 +48,7 @@ class Surveyor:
         self.spent_keys: list[bytes] = []  # of a sampler that can be read only once
         self._budget = Budget(math.inf, 0)
         self._sizes: dict[int, int] = {}
-        self._efforts: list[tuple[int, int, int]] = []  # a batch's size, its part in shared memory, and what it took
+        self._efforts: list[tuple[int, int, int]] = []  # a batch's size, the part in tensors, and what it took
         self._worker: Worker
 
     def run(self, loader: Any, on_first_batch: Callable[[], Budget], *, whole: bool) -> None:
@@ -66,7 +66,7 @@ class Surveyor:
         order = None if survey.is_stream else Order(self.loader, whole=whole)
         if order:
             survey.batches, survey.batch_size, survey.order_bytes = order.batches, order.batch_size, order.held
-            survey.is_ordered, self.spent_keys = order.is_ascending, order.keys if order.is_single_use else []
+            survey.is_ordered, self.spent_keys = order.is_ascending, list(order.keys) if order.is_single_use else []
             if not order.count:
                 survey.coverage = 1.0
                 return
@@ -133,10 +133,10 @@ class Surveyor:
         answer = self._worker.ask("measure", keys, self._budget.deadline, patience=patience)
         if self._worker.parcel and self._worker.parcel.size > (self.largest.size if self.largest else 0):
             self.largest = self._worker.parcel
-        size, parts, piped, shared = answer["largest"]
+        size, parts, piped = answer["largest"]
         if size > survey.batch_bytes:
             survey.parts, survey.piped = parts, piped
-        self._efforts.append((size, shared, max(answer["making"], size)))
+        self._efforts.append((size, sum(parts), max(answer["making"], size)))
         read = keys[: len(answer["sizes"])]
         answer["samples"] = sum(order.samples(key) if order and key else survey.batch_size for key in read)
         if is_new:
@@ -261,7 +261,7 @@ class Surveyor:
         # The heap frays as it goes. The readings have that, so only the least effort counts here.
         holes = max(reading.freed for reading in survey.readings)
         survey.making = int(min(efforts) if holes > MiB else statistics.median_high(efforts))
-        survey.busy = survey.making - shared
+        survey.busy = max(survey.making - shared, 0)
         survey.spike = max(max(took for _, _, took in self._efforts) - holes - int(_FRAGMENTATION * survey.making), 0)
         survey.stretch = survey.stretch or _stretch(sizes, max(sizes, key=sizes.__getitem__))
         survey.stretch = _around_largest(survey.stretch)

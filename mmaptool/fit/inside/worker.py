@@ -89,7 +89,7 @@ class BatchMaker:
     def measure(self, keys: list[bytes | None], deadline: float) -> dict[str, Any]:
         """The sizes of these batches, until the time is up. One that is the largest so far is sent as well."""
         sizes: list[int] = []
-        answer: dict[str, Any] = {"sizes": sizes, "ended": False, "largest": (0, [], 0, 0)}
+        answer: dict[str, Any] = {"sizes": sizes, "ended": False, "largest": (0, [], 0)}
         window = memory.Window()
         for key in keys:
             try:
@@ -102,7 +102,7 @@ class BatchMaker:
             if not sizes:
                 self.flaws = dict(batches.flaws(batch, "batch")) | self.flaws
             sizes.append(size)
-            answer["largest"] = max(answer["largest"], (size, contents.parts, contents.piped, contents.made_shared))
+            answer["largest"] = max(answer["largest"], (size, contents.parts, contents.piped))
             if size > self.largest * 1.02:
                 self.largest = size
                 self.send(batches.Contents(batch, keep=True))

@@ -95,7 +95,9 @@ class PlannedJob:
         yield from layouts[1:]
 
     def _other_layout(self, layout: Layout) -> Cure:
-        fix = Fix(f"use {layout.code} (--layout {layout.name})", ("--layout", layout.name))
+        is_for_a_tensor = self.work.layout.is_copied_in and layout.home == "memfd"
+        code = "mmaptool.torch.shared_tensor" if is_for_a_tensor else layout.code
+        fix = Fix(f"use {code} (--layout {layout.name})", ("--layout", layout.name))
         return Cure(fix, self.with_layout(layout), is_costly=True, precedes_raising=layout.home == "memfd")
 
     def _other_start(self) -> Iterator[Cure]:

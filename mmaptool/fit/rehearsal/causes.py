@@ -122,6 +122,8 @@ def _data_in_ram(job: Variant, limit: Finding) -> Iterator[Finding]:
 
 
 def frugal_loop(growth: Growth) -> Fix:
+    if growth.ceiling is not None:
+        return Fix(f"give the buffer that the loop at {growth.line} fills a smaller capacity, or a smaller dtype")
     if growth.phase == "train":
         return Fix(f"in the loop at {growth.line}, keep loss.item() and not the loss, and keep no outputs")
     return Fix(f"in the loop at {growth.line}, keep only what the metric needs of each batch, such as its argmax")
@@ -142,8 +144,10 @@ def _loop_growth(job: Variant, key: str, checks: Sequence[Check]) -> Iterator[Fi
         limit = nearest(checks, *MEMORY)
         line = f"the loop at {growth.line} keeps {format_size(growth.size)} of each step"
         line += ", and copies it all at its end" if growth.copies else ""
+        line += f", in a buffer of up to {format_size(growth.ceiling)}" if growth.ceiling else ""
         verdict = _share_of_blame(limit, size * job.ranks)
-        yield _blaming(limit, verdict, [line, f"{after} {limit.message}"], frugal_loop(growth))
+        found = _blaming(limit, verdict, [line, f"{after} {limit.message}"], frugal_loop(growth))
+        yield found if growth.ceiling is None else replace(found, fixes=(frugal_loop(growth),))
     kept = list(job.kept_batches(key))
     limit = nearest(checks, Code.OPEN_FILES, Code.MAP_COUNT)
     verdict = _share_of_blame(limit, sum(tensors for loading, tensors, _ in kept if loading.workers))

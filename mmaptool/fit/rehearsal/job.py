@@ -97,7 +97,8 @@ class MeasuredJob(Variant):
         if any(growth.batches for growth in growths.values()):
             fix = Fix("clone() what you keep of a batch: a worker's tensor holds a segment and a descriptor")
             yield Cure(fix, replace(self, clones=True))
-        for key in sorted(growths, key=self.kept_bytes, reverse=True)[:2]:
+        leaks = [key for key in growths if growths[key].ceiling is None]  # a buffer can shrink, but not go
+        for key in sorted(leaks, key=self.kept_bytes, reverse=True)[:2]:
             yield Cure(causes.frugal_loop(growths[key]), replace(self, frugal_loops=self.frugal_loops | {key}))
 
     def _cures_of_data(self, code: Code) -> Iterator[Cure]:

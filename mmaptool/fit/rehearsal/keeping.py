@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from mmaptool.fit.inside.records import Held, Skip, Stretch
 from mmaptool.fit.rehearsal.measurement import Growth, PhaseName
-from mmaptool.fit.rehearsal.runs import LoopRun, true_count
+from mmaptool.fit.rehearsal.runs import LoopRun, true_runs
 from mmaptool.units import KiB, MiB
 
 Array = NDArray[np.float64]
@@ -79,7 +79,7 @@ def find_growths(
         growth = _measure(series, max(runs, key=lambda run: run.ran), stretches, phases, buffers)
         if growth:
             growth.steps = max(run.steps for run in runs)
-            growth.runs = true_count([run.first for run in runs], sites, own_site=site)
+            growth.runs = true_runs(site, sites)
             if not has_ended and _is_running(runs[-1], stretches):
                 left = runs[-1].rounds[-1].left
                 growth.steps, growth.has_known_end = max(growth.steps, runs[-1].steps + (left or 0)), left is not None
@@ -182,13 +182,15 @@ def _take_out(series: Series, growth: Growth, runs: list[LoopRun], stretches: Se
             end = run.last + 1 + int(freed[0])
         ran = [each.ran for each in run.rounds]
         kept[run.first : end] += np.interp(np.arange(run.first, end), [run.first - 1, *run.marks], [0, *ran])
-        alive[run.first : end] = True
+        alive[run.first : end + 1] = True  # it was still there at the peak of the stretch in which it was freed
     found = Found(growth, alive)
     if growth.size:
         _find_copies(series, found, max(runs, key=lambda run: run.ran), stretches)
     own = kept * growth.size if growth.ceiling is None else np.minimum(kept * growth.size, growth.ceiling)
-    for amounts in (series.peak, series.rest, series.in_malloc, series.writable, series.address_space):
+    for amounts in (series.rest, series.in_malloc):
         amounts -= own
+    for amounts in (series.peak, series.writable, series.address_space):
+        amounts -= np.maximum(own, np.concatenate([[0], own[:-1]]))
     for each in growth.batches:
         table = series.held[each.place]
         table -= np.outer([each.tensors, each.size, each.batches], kept)

@@ -103,8 +103,10 @@ class Loading:
         life = self._share * self._lives if self.epoch_samples else math.inf
         if growth.allocated.rate and (growth.is_certain or self.is_wary):
             return growth.holes.at(self.kept_samples)  # they go on opening between the things that are kept
-        if self.is_wary:  # they open by chance, so a real worker may have early what the surveyed one had late
-            return growth.holes.at_slowing(max(life, min(survey.samples_read, 2 * life)))
+        if self.is_wary:  # they open by chance: a real worker may have them sooner, or one batch's worth more
+            later = growth.holes.at_slowing(max(life, min(survey.samples_read, 2 * life)))
+            usual_batch = int(self.scale * survey.making / self.loader.spread) if self.workers else 0
+            return max(later, growth.holes.at_slowing(life) + usual_batch)
         seen = growth.holes.at_slowing(life)
         if survey.is_ordered:  # the survey began with both ends, and only one worker gets the very largest batch
             return int(seen * self.loader.sizes[: max(self.workers, 1)].mean() / max(self.loader.sizes[0], 1))
@@ -179,33 +181,33 @@ class Loading:
             self.in_a_row,
             survey.pin_memory,
             survey.keeps_descriptors,
-            tuple(self._uses(f" of {name}" if name else "", is_at_work=waiting != 0)),
+            tuple(self._uses(f" of {name}" if name else "", is_at_work=waiting != 0, in_use=in_use + overlaps)),
             self._footprint,
             assumed=cuda_libraries(self.host) if self.lacks_gpu else Footprint(),
             is_forked=not survey.pickles,
         )
 
-    def _uses(self, whose: str, *, is_at_work: bool) -> Iterator[Use]:
-        survey, workers, readers = self.survey, self.workers, max(self.workers, 1)
+    def _uses(self, whose: str, *, is_at_work: bool, in_use: int) -> Iterator[Use]:
+        survey, workers = self.survey, self.workers
         yield Use(f"{format_count(workers, 'worker')} ({survey.start_method}){whose}", workers * self.interpreter)
         yield Use(f"what workers copy{whose or ' of the Dataset'}", workers * self.copies)
         if workers:
             yield from self.lasting_uses(whose)
             if self.lacks_gpu and survey.pickles:
                 yield Use("CUDA's libraries", workers * constants.CUDA_BUILD, is_assumed=True)
+        if not workers:
+            small = survey.piped + sum(part for part in survey.parts if part <= _LARGEST_KEPT)
+            kept = max(self.holes - int(self.scale * survey.making), 0) + int(self.scale * small)
+            yield Use("what malloc keeps of the last batch", kept)
+            return
         busy = min(workers, self.epoch_batches or workers)
         # Each worker meets a rare large batch sooner or later, and malloc may keep what that took.
         batches = busy if self.is_wary and self.loader.spread > _RARE else self.in_a_row(busy)
-        collating = int(batches * self.scale * survey.busy)
-        yield Use("samples being collated", collating + int(batches * self.scale * survey.piped))
-        if is_at_work:
-            yield Use("samples being collated", survey.spike)
-        if workers:
-            yield Use("holes in the workers' heaps", max(busy * self.holes - collating, 0))
-        else:
-            small = survey.piped + sum(part for part in survey.parts if part <= _LARGEST_KEPT)
-            kept = max(readers * self.holes - int(self.scale * survey.busy), 0) + int(self.scale * small)
-            yield Use("what malloc keeps of the last batch", kept)
+        collating = int(batches * self.scale * (survey.busy + survey.piped)) if is_at_work else 0
+        if not self.is_wary:  # all workers are busy at once only while the loop waits for them, and holds no batch
+            collating = max(collating - sum(self.parts) * in_use * self.in_a_row(busy) // busy, 0)
+        yield Use("samples being collated", int(collating) + (survey.spike if is_at_work else 0))
+        yield Use("holes in the workers' heaps", max(busy * self.holes - int(collating), 0))
 
     def lasting_uses(self, whose: str) -> Iterator[Use]:
         """What reading leaves in each process that reads. Without workers, it stays after the pass is over."""

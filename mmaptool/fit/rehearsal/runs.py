@@ -50,14 +50,27 @@ def loop_runs(stretches: Sequence[Stretch]) -> dict[str, list[LoopRun]]:
     return sites
 
 
-def true_count(moments: Sequence[int], sites: dict[str, list[LoopRun]], *, own_site: str = "") -> float:
+def true_runs(site: str, sites: dict[str, list[LoopRun]]) -> float:
+    """How often this loop would run. A loop that is given a new loader each time has a site for each of them."""
+    line = site.rpartition("-")[0]
+    fellows = {name: runs for name, runs in sites.items() if name == site or name.startswith(f"{line}-pass")}
+    others = {name: runs for name, runs in sites.items() if name not in fellows}
+    weights = _weights([run.first for runs in fellows.values() for run in runs], others)
+    return sum(weights[run.first] for run in sites[site])
+
+
+def true_count(moments: Sequence[int], sites: dict[str, list[LoopRun]]) -> float:
     """How often something that happened in these stretches would, if no loop around it had skipped any step."""
+    return sum(_weights(moments, sites).values())
+
+
+def _weights(moments: Sequence[int], sites: dict[str, list[LoopRun]]) -> dict[int, float]:
     weights = dict.fromkeys(moments, 1.0)
-    cut = [run for site, runs in sites.items() if site != own_site for run in runs if run.skipped]
+    cut = [run for runs in sites.values() for run in runs if run.skipped]
     for run in cut:
         inside = [moment for moment in weights if run.first <= moment <= run.last]
         # What came in only a few steps is on a schedule, and the skipping has sought out those steps.
         if 2 * len(inside) >= run.ran:
             for moment in inside:
                 weights[moment] *= (run.ran + run.skipped) / run.ran
-    return sum(weights.values())
+    return weights

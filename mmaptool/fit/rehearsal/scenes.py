@@ -77,8 +77,9 @@ class Timeline:
     def _scene(self, index: int, phase: PhaseName, series: Series, found: dict[str, Found]) -> Scene:
         stretch = self._stretches[index]
         # Between steps, malloc keeps much that the next step reuses, and that a larger batch would not add to.
-        needed = series.in_malloc[index] + series.elsewhere[index]
-        rest = min(series.rest[index], needed) if stretch.in_malloc else series.rest[index]
+        ends = slice(max(index - 1, 0), index + 1)
+        needed = series.in_malloc[ends] + series.elsewhere[ends] if stretch.in_malloc else series.rest[ends]
+        rest = min(series.rest[ends].max(), needed.max(), series.peak[index])
         scene = Scene(phase, stretch.loader, int(series.peak[index]), int(max(rest, 0)), stretch.forward)
         passes = sorted(stretch.passes, key=lambda each: (each.place, -each.number))
         scene.workers = [Workers(each.place, each.waiting) for each in passes]

@@ -76,8 +76,8 @@ class _Builder:
         if not scene.peak:
             return
         rest = peak + KERNEL_PROCESS
-        for holding, moved in job.data_in_ram():
-            size = int(min(holding.size, max(scene.rest - constants.TORCH_PROCESS // 2, 0), rest))
+        for holding, moved in job.data_in_ram(self.loadings):
+            size = int(min(holding.size, max(rest - (peak - scene.rest) - constants.TORCH_PROCESS // 2, 0)))
             rest -= size
             # Data that was just loaded is often there twice, as a list and as an array, or before and after a cast.
             second = min(max(peak - scene.rest, 0), size, rest) if scene.phase == "start-up" else 0

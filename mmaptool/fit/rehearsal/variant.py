@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -101,10 +101,15 @@ class Variant:
             is_stacked=self.stacks,
         )
 
-    def data_in_ram(self) -> Iterator[tuple[Holding, bool]]:
-        """Each large holding once, as it was measured, and whether it is moved to shared memory for spawned workers."""
+    def data_in_ram(self, has_read: Collection[Loading] | None = None) -> Iterator[tuple[Holding, bool]]:
+        """Each large holding once, as it was measured, and whether it is moved to shared memory for spawned workers.
+
+        A loader that was made late in the job holds nothing until the script `has_read` it.
+        """
         seen = set()
         for loading in self.loadings:
+            if not (has_read is None or loading.survey.is_from_start_up or any(each is loading for each in has_read)):
+                continue
             survey = loading.loader.as_measured
             for holding in survey.holdings:
                 is_large = holding.size * self.data_scale >= WORTH_NAMING or holding.kind == Kind.TENSOR

@@ -1,15 +1,15 @@
 """Training scripts as users write them. The first argument names one, and they write in the current folder."""
 
+import argparse
 import atexit
 import itertools
 import os
-import shutil
-import signal
 import sys
 import time
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
@@ -61,29 +61,29 @@ def fit(loader, weights=16, epochs=1):
 
 
 def two_loaders():
-    """With everything that must not run, and everything that must not be left."""
+    """With everything that must run, and that must not be left."""
     atexit.register(Path("atexit").touch)
-    signal.signal(signal.SIGTERM, lambda *_: Path("sigterm").touch())
-    segment = SharedMemory(create=True, size=4096)
-    Path("left").write_text(f"{os.getpid()} {segment.name}")
+    SharedMemory(create=True, size=4096)
+    print(f"pid {os.getpid()}")
     train, val = DataLoader(Images(), 16, shuffle=True, num_workers=4), DataLoader(Stream(), 8, num_workers=2)
-    weight = torch.ones(16 * MiB, requires_grad=True)
+    weight, model = torch.ones(16 * MiB, requires_grad=True), torch.nn.Identity()
     print("training", flush=True)
     try:
         for batch in train:
             (weight.sum() * batch.mean()).backward()
-            torch.save(weight[:1].clone(), "model.pt")
             Path("log.txt").write_text("new")
-        Path("epoch").touch()
-        list(val)
+        with torch.no_grad():
+            for batch in val:
+                model(batch)
+        torch.save(weight[:1].clone(), "model.pt")
+        os.remove("stale.txt")
     finally:
         Path("finally").touch()
 
 
 def leaks_and_caches():
-    leaky = DataLoader(Leaky(), 64)
-    _cached = DataLoader(Cached(), 16, shuffle=True, num_workers=4, persistent_workers=True)
-    fit(leaky, epochs=int(sys.argv[2]))
+    fit(DataLoader(Leaky(), 64), epochs=int(sys.argv[2]))
+    fit(DataLoader(Cached(), 16, shuffle=True, num_workers=4, persistent_workers=True), epochs=50)
 
 
 def long_epoch():
@@ -92,7 +92,7 @@ def long_epoch():
 
 def samplers():
     varied = [torch.ones(2**10 * (1 + index % 7) ** 3) for index in range(200)]
-    _split = DataLoader(varied, sampler=torch.utils.data.SubsetRandomSampler(range(50)), num_workers=1)
+    fit(DataLoader(varied, sampler=torch.utils.data.SubsetRandomSampler(range(50)), num_workers=1))
     fit(DataLoader(varied, sampler=torch.utils.data.WeightedRandomSampler([1] * 200, 200), num_workers=2))
 
 
@@ -106,16 +106,11 @@ def looks_first():
     Path("done").touch()
 
 
-def validate():
-    list(DataLoader(Images(), 64, num_workers=8))
-
-
 def keeps_batches():
     kept, weight = [], torch.ones(1, requires_grad=True)
     for batch in DataLoader(Images(2000, 16), num_workers=1):
         (weight * batch.mean()).backward()
         kept.append(batch)
-    validate()
 
 
 def keeps_other_batches():
@@ -129,11 +124,11 @@ def keeps_other_batches():
 
 
 def accumulates_and_leaks():
-    """For as many steps as it likes, which is not a number of epochs."""
+    """It counts steps, and not epochs."""
     weight, outputs = torch.ones(1, requires_grad=True), []
     optimizer = torch.optim.SGD([weight])
     batches = itertools.chain.from_iterable(itertools.repeat(DataLoader(Images(), 4)))
-    for step in range(1, 10_000):
+    for step in range(1, 4001):
         outputs.append(next(batches) + 1)
         (weight * outputs[-1].mean()).backward()
         if step % 4 == 0:
@@ -157,34 +152,98 @@ def draws_each_batch_afresh():
     Path("done").touch()
 
 
-def saves_from_compiled_code():
-    import h5py
-
-    weight = torch.ones(1, requires_grad=True)
-    for batch in DataLoader(Images(size=16)):
-        (weight * batch.mean()).backward()
-        from safetensors.torch import save_file
-
-        save_file({"weight": weight}, "model.safetensors")
-        with h5py.File("model.h5", "w") as file:
-            file["weight"] = weight.detach()
-
-
-def saves_at_once():
-    weight = torch.ones(1, requires_grad=True)
-    for step, batch in enumerate(DataLoader(Images(size=16))):
-        (weight * batch.mean()).backward()
-        if step % 1000 == 0:
-            torch.save(weight, "model.tmp")
-            getattr(shutil, sys.argv[2])("model.tmp", "best.pt")
-            os.replace("model.tmp", "model.pt")
-            assert torch.load("model.pt") == weight
-
-
 def trains_unfed():
-    """On batches that it has read beforehand, or with no DataLoader at all."""
-    fit(list(DataLoader(Images(size=16))) if sys.argv[2] == "list" else [torch.ones(1)] * 256)
+    """On batches that it has read beforehand."""
+    fit(list(DataLoader(Images(size=16))))
     Path("done").touch()
+
+
+def validation_keeps_labels():
+    model, labels = torch.nn.Linear(4, 1), []
+    fit(DataLoader(Images(8, 16)))
+    with torch.no_grad():
+        for batch in DataLoader(Images(2000, 16), num_workers=1):
+            time.sleep(0.01)
+            model(batch)
+            labels.append(batch)
+
+
+class Boxes(torch.Tensor):
+    """As torchvision's and MONAI's tensors are."""
+
+
+class Detections(Images):
+    def __getitem__(self, index):
+        boxes = torch.ones(3, 4).as_subclass(Boxes)
+        boxes.canvas = (480, 640)
+        return boxes
+
+
+def subclass_with_attributes():
+    weight = torch.ones(1, requires_grad=True)
+    for batch in DataLoader(Detections(16), 2, num_workers=1, collate_fn=list):
+        assert batch[0].canvas == (480, 640)
+        (weight * batch[0].mean()).backward()
+
+
+class Shuffled(IterableDataset):
+    def __iter__(self):
+        buffer = []
+        for index in range(4000):
+            buffer.append(torch.ones(2**14))
+            if len(buffer) == 1000:
+                yield buffer.pop(index % 1000)
+
+
+def shuffle_buffer():
+    fit(DataLoader(Shuffled(), 8, num_workers=1))
+
+
+def many_tensors():
+    weight = torch.ones(1, requires_grad=True)
+    for batch in DataLoader(Images(4000, 16), 500, num_workers=2, collate_fn=list):
+        (weight * batch[0].mean()).backward()
+
+
+def shares_a_tensor():
+    fit(DataLoader(torch.ones(300, MiB // 4).share_memory_()[:, :4], 50, num_workers=1))
+
+
+class Mapped(Dataset):
+    def __init__(self):
+        self.rows = np.memmap("rows.bin", "uint8", "r").reshape(-1, 4096)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return torch.tensor(self.rows[index, :4], dtype=torch.float32)
+
+
+def maps_a_huge_file():
+    rows = Mapped()
+    fit(DataLoader(rows, 64, sampler=torch.utils.data.RandomSampler(rows, replacement=True), num_workers=4))
+
+
+def preloads_torch():
+    """As the fork server of Python 3.14 does, by importing the main script."""
+    torch.multiprocessing.set_start_method("forkserver")
+    torch.multiprocessing.set_forkserver_preload(["torch"])
+    fit(DataLoader(Images(64, 16), 4, num_workers=4))
+
+
+def has_options():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("-j", "--workers", type=int, default=6)
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--eval-batch-size", type=int, default=16)
+    options, model = parser.parse_args([]), torch.nn.Identity()
+    parts = torch.utils.data.random_split(Images(320), [256, 64])
+    train, val = (DataLoader(part, options.batch_size, num_workers=options.workers) for part in parts)
+    fit(train)
+    with torch.no_grad():
+        for batch in val:
+            model(batch)
 
 
 class InShm(Images):
@@ -207,7 +266,11 @@ def crashes():
 
 
 def hangs():
-    for _batch in DataLoader(Images(4, 16)):
+    weight = torch.ones(1, requires_grad=True)
+    for batch in DataLoader(Images(4, 16)):
+        (weight * batch.mean()).backward()
+        print(f"pid {os.getpid()}", flush=True)
+        Path("junk").touch()
         time.sleep(600)
 
 

@@ -1,15 +1,19 @@
 import json
 import math
 import os
-import platform
+import re
+import signal
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
 
-from mmaptool.units import MiB
-from tests.support import cli, cli_json, invoke, linux_only, private_tmpfs
+import mmaptool
+from mmaptool.units import GiB, MiB
+from tests.support import MMAPTOOL, cli, cli_json, invoke, invoke_json, linux_only, private_tmpfs
 
 SCRIPTS = Path(__file__).with_name("scripts.py")
 LAUNCH = [
@@ -37,6 +41,9 @@ def check(folder, script, *options, launcher=(sys.executable,), **keywords):
     return cli_json("check", *options, "--", *launcher, SCRIPTS, *script.split(), cwd=folder, **keywords)
 
 
+FEW_FILES = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "-"]
+
+
 def finding(answer, words):
     return next(found for found in answer["findings"] if words in found["message"])
 
@@ -50,6 +57,7 @@ def two_loaders(tmp_path_factory):
         "job.yaml": POD.replace("4Gi", "1Gi"),
         "model.pt": "old",
         "log.txt": "old",
+        "stale.txt": "old",
         "site/sitecustomize.py": "print('their site')",
     }
     for name, text in files.items():
@@ -80,14 +88,29 @@ def test_the_fix_is_a_line_of_the_target(two_loaders):
     assert (answer["verdict"], answer["findings"][0]["code"]) == ("fails", "shm-full")
     fixes = " ".join(fix["text"] for fix in answer["findings"][0]["fixes"])
     assert "medium: Memory" in fixes
-    assert "num_workers=2 for Images (scripts.py:" in fixes
+    assert "num_workers=2 for Images at scripts.py:" in fixes
 
 
-def test_the_script_never_finishes_and_leaves_nothing(two_loaders):
-    folder, _, _ = two_loaders
-    assert not {"epoch", "finally", "atexit", "sigterm"} & set(os.listdir(folder))
-    assert [(folder / name).read_text() for name in ("model.pt", "log.txt", "segments")] == ["old", "old", ""]
-    assert not psutil.pid_exists(int((folder / "left").read_text().split()[0]))
+def test_the_script_runs_to_its_end_and_leaves_nothing(two_loaders):
+    folder, answer, stderr = two_loaders
+    assert answer["files"] == {
+        "created": ["atexit", "finally"],
+        "changed": ["log.txt", "model.pt"],
+        "removed": ["stale.txt"],
+    }
+    assert not {"finally", "atexit"} & set(os.listdir(folder))
+    left = [(folder / name).read_text() for name in ("model.pt", "log.txt", "stale.txt", "segments")]
+    assert left == ["old", "old", "old", ""]
+    assert not psutil.pid_exists(int(re.search(r"pid (\d+)", stderr)[1]))
+
+
+def test_each_phase_has_its_peak_and_is_shown_as_it_begins(two_loaders):
+    _, answer, stderr = two_loaders
+    assert [phase["name"] for phase in answer["phases"]] == ["start-up", "train", "evaluate", "save"]
+    assert max(phase["ram"] for phase in answer["phases"]) == answer["peak"]["ram"]
+    assert answer["phases"][2]["shm"] < answer["phases"][1]["shm"] == answer["peak"]["shm"]
+    assert answer["unseen"] == []
+    assert re.search("check: reading Images.*check: training.*check: evaluating.*check: saving", stderr, re.DOTALL)
 
 
 def test_its_output_and_its_own_sitecustomize_are_kept(two_loaders):
@@ -96,28 +119,17 @@ def test_its_output_and_its_own_sitecustomize_are_kept(two_loaders):
     )
 
 
-def test_a_leak_is_carried_through_the_epochs_and_a_cache_to_its_end(tmp_path):
-    answer = check(tmp_path, "leaks_and_caches 500", "--memory", "1g")
-    assert "KiB a sample of Leaky, and self.log grows too" in finding(answer, "Leaky")["message"]
-    assert "each worker ends up with 100% of the samples" in finding(answer, "Cached")["message"]
-    assert answer["peak"]["ram"] > (150 + 4 * 64) * MiB
-    [note] = [note for note in answer["notes"] if "a limit is reached after" in note]
-    assert int(note.split()[-2]) == pytest.approx((1024 * MiB - answer["peak"]["ram"]) / (4096 * 2100), rel=0.15)
-    assert finding(answer, "the script runs 500 epochs")["verdict"] == answer["verdict"] == "tight"
-
-
 @pytest.mark.slow
-@pytest.mark.skipif(not "2.33" <= platform.libc_ver()[1] < "2.39", reason="the holes are those of this glibc")
-def test_the_holes_of_a_long_epoch_make_it_tight_and_the_fix_closes_them(tmp_path):
-    fixed = check(tmp_path, "long_epoch", "--memory", "8g", env={"MALLOC_MMAP_THRESHOLD_": "65536"})
-    usual = check(tmp_path, "long_epoch", "--memory", "8g")
-    # Real workers have come to keep 130 samples each, which for these two is 130 MiB, and the peak counts half.
-    assert usual["peak"]["ram"] - fixed["peak"]["ram"] == pytest.approx(65 * MiB, rel=0.3)
-    answer = check(tmp_path, "long_epoch", "--memory", int(usual["peak"]["ram"] / 0.89))
-    holes = finding(answer, "that the workers have freed")
-    assert holes["verdict"] == answer["verdict"] == "tight"
-    assert holes["fixes"][0]["text"].endswith("MALLOC_MMAP_THRESHOLD_=65536")
-    assert answer["loaders"][0]["max_workers"] == 1
+def test_a_leak_is_carried_through_the_epochs_and_a_cache_to_its_end(tmp_path):
+    answer = check(tmp_path, "leaks_and_caches 500", "--memory", "1g", "--save", "saved.json", code=1)
+    leak = finding(answer, "KiB a sample of Leaky, and self.log grows too")
+    assert (leak["verdict"], leak["needed"]) == ("fails", pytest.approx(500 * 4096 * 2100 + 460 * MiB, rel=0.05))
+    assert leak["fixes"][0]["text"].startswith("keep no samples in self.log")
+    assert "each worker ends up with 100% of the samples" in finding(answer, "Cached")["message"]
+    shorter = mmaptool.check(from_file=tmp_path / "saved.json", memory="1g", epochs=10)
+    assert shorter.verdict == "fits"
+    [note] = [note for note in shorter.notes if "a limit is reached after" in note]
+    assert int(note.split()[-2]) == pytest.approx((GiB - 460 * MiB) / (4096 * 2100), rel=0.15)
 
 
 @pytest.mark.slow
@@ -139,68 +151,94 @@ def test_a_pass_before_training_is_whole_and_the_model_after_it_is_counted(tmp_p
 
 
 @pytest.mark.slow
-def test_kept_batches_and_a_loader_to_come(tmp_path):
-    few_files = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "-"]
-    answer = check(tmp_path, "keeps_batches", prefix=few_files, code=1)
-    kept = finding(answer, "keeps 1 tensor")
-    assert (kept["code"], kept["verdict"]) == ("open-files", "fails")
-    assert finding(answer, "makes a DataLoader that the script had not come to")["verdict"] == "unknown"
+@pytest.mark.parametrize("script", ["keeps_batches", "validation_keeps_labels"])
+def test_each_kept_tensor_holds_a_descriptor(tmp_path, script):
+    kept = finding(check(tmp_path, script, prefix=FEW_FILES, code=1), "keeps 1 tensor")
+    assert (kept["code"], kept["verdict"], kept["needed"]) == ("open-files", "fails", pytest.approx(2000, abs=40))
+    assert any(fix["text"].startswith("clone()") for fix in kept["fixes"])
 
 
 @pytest.mark.slow
 def test_what_is_kept_is_put_down_to_its_own_loader(tmp_path):
     answer = check(tmp_path, "keeps_other_batches", "--shm-size", "64m", code=1)
     assert answer["peak"]["shm"] == pytest.approx((4 + 100 + 30) * MiB, abs=10 * MiB)
-    assert finding(answer, "keeps 30 tensors (30 MiB) of a pass")["verdict"] == "fails"
-    assert finding(answer, "after 100 steps")["verdict"] == "fails"
+    assert finding(answer, "keeps 1 tensor (1 MiB) of each batch of Images (train) #2")["verdict"] == "fails"
 
 
 @pytest.mark.slow
-def test_a_leak_under_accumulation_and_of_no_known_length_is_tight(tmp_path):
-    answer = check(tmp_path, "accumulates_and_leaks", "--memory", "1g")
-    assert finding(answer, "the training loop keeps 1 MiB of each step")
-    assert finding(answer, "does not show how long it runs")["verdict"] == answer["verdict"] == "tight"
-
-
-@pytest.mark.slow
-def test_a_leak_shows_between_rare_updates_and_no_larger_batch_escapes_it(tmp_path):
-    answer = check(tmp_path, "accumulates_for_long", "--memory", "1g", code=1)
-    assert finding(answer, "the training loop keeps 1 MiB of each step")["verdict"] == "fails"
+@pytest.mark.parametrize(("script", "steps"), [("accumulates_and_leaks", 4000), ("accumulates_for_long", 2000)])
+def test_a_leak_shows_under_accumulation_and_no_larger_batch_escapes_it(tmp_path, script, steps):
+    answer = check(tmp_path, script, "--memory", "1g", code=1)
+    leak = finding(answer, "keeps 1 MiB of each step")
+    assert leak["needed"] == pytest.approx((220 + steps) * MiB, rel=0.05)
+    assert re.fullmatch(r"in the loop at scripts.py:\d+, .* then needs [23]\d\d MiB", leak["fixes"][0]["text"])
     assert answer["loaders"][0]["max_batch_size"] is None
 
 
 @pytest.mark.slow
-def test_a_new_iterator_for_each_step_is_one_loop(tmp_path):
-    assert check(tmp_path, "draws_each_batch_afresh", "--memory", "8g")["verdict"] == "fits"
-    assert not (tmp_path / "done").exists()
+@pytest.mark.parametrize("script", ["draws_each_batch_afresh", "trains_unfed"])
+def test_odd_ways_to_read_a_loader(tmp_path, script):
+    answer = check(tmp_path, script, "--memory", "8g")
+    assert (answer["verdict"], answer["files"]["created"], len(answer["loaders"])) == ("fits", ["done"], 1)
 
 
 @pytest.mark.slow
-def test_compiled_writers_replace_no_checkpoint(tmp_path):
-    before = dict.fromkeys(["model.safetensors", "model.h5"], b"old")
-    for name, content in before.items():
-        (tmp_path / name).write_bytes(content)
-    assert check(tmp_path, "saves_from_compiled_code", "--memory", "8g")["verdict"] == "fits"
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+def test_a_shuffle_buffer_levels_off(tmp_path):
+    answer = check(tmp_path, "shuffle_buffer", "--memory", "8g")
+    assert answer["findings"] == []
+    assert next(use["bytes"] for use in answer["uses"] if "leaves behind" in use["what"]) == pytest.approx(
+        1000 * 2**16, rel=0.1
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("copy", "verdict"), [("copyfile", "fits"), ("copy2", "unknown")])
-def test_a_script_finds_what_it_saved_or_is_not_blamed(tmp_path, copy, verdict):
-    for name in ("model.pt", "best.pt"):
-        (tmp_path / name).write_text("old")
-    answer = check(tmp_path, f"saves_at_once {copy}", "--memory", "8g")
-    assert answer["verdict"] == verdict
-    assert verdict == "fits" or finding(answer, "as it looked for model.tmp, which it had been kept from writing")
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"model.pt": "old", "best.pt": "old"}
+def test_a_batch_of_many_tensors_is_named_and_stacking_offered(tmp_path):
+    cause = finding(check(tmp_path, "many_tensors", prefix=FEW_FILES, code=1), "holds 500 tensors")
+    assert any(re.match(r"stack .* then needs \d\d open files", fix["text"]) for fix in cause["fixes"])
 
 
 @pytest.mark.slow
-def test_training_that_reads_no_loader_is_stopped(tmp_path):
-    answer = check(tmp_path, "trains_unfed list", "--memory", "8g")
-    assert finding(answer, "while no DataLoader was being read")["verdict"] == answer["verdict"] == "unknown"
-    assert "trains before it reads any DataLoader" in check(tmp_path, "trains_unfed none", code=2)["error"]["cause"]
-    assert not (tmp_path / "done").exists()
+def test_shared_tensor_comes_first_where_its_copy_fills_ram(tmp_path):
+    answer = check(tmp_path, "shares_a_tensor", "--memory", "700m", "--shm-size", "1g", code=1)
+    first, *_, last = finding(answer, "holds 300 MiB twice")["fixes"]
+    assert re.fullmatch(r"use mmaptool.torch.shared_tensor .* then needs 4\d\d MiB", first["text"])
+    assert last["options"][0] == "--memory"
+
+
+@pytest.mark.slow
+def test_a_huge_mapping_costs_page_tables_and_stays_cached_in_part(tmp_path):
+    with open(tmp_path / "rows.bin", "wb") as file:
+        file.truncate(191 * GiB)
+    answer = check(tmp_path, "maps_a_huge_file", "--memory", "4g")
+    assert (answer["uses"][0]["what"], answer["uses"][0]["bytes"]) == (
+        "page tables",
+        pytest.approx(4 * 191 * GiB / 512, rel=0.05),
+    )
+    assert any("(1%) can stay cached" in note for note in answer["notes"])
+
+
+@pytest.mark.slow
+def test_a_fork_server_that_holds_torch_is_counted_once(tmp_path):
+    answer = check(tmp_path, "preloads_torch", "--memory", "8g")
+    assert answer["peak"]["ram"] == pytest.approx((2 * 150 + 4 * 12) * MiB, rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_start_method_is_that_of_the_scripts_own_python(tmp_path):
+    """As under Python 3.14, whose default is forkserver."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import multiprocessing as m\nm.get_all_start_methods = lambda: ['forkserver', 'fork', 'spawn']"
+    )
+    answer = check(tmp_path, "long_epoch", "--memory", "8g", env={"PYTHONPATH": str(tmp_path)})
+    assert next(use["bytes"] for use in answer["uses"] if use["what"] == "2 workers (forkserver)") > 2 * 130 * MiB
+
+
+def test_a_fix_is_in_the_scripts_own_options_and_names(tmp_path):
+    shown = cli("check", "--shm-size", "32m", "--", sys.executable, SCRIPTS, "has_options", cwd=tmp_path, code=1).stdout
+    assert "or: use --workers 2 for Images (train)" in shown
+    assert re.search(r"Images \(evaluate\) at scripts.py:\d+: 6 workers.*\n  - read all 64 rows", shown)
+    assert "Subset" not in shown
+    assert not re.search(r"workers[= ]\d{3}", shown)
 
 
 @pytest.mark.slow
@@ -209,14 +247,20 @@ def test_files_in_shm_are_counted_whoever_put_them_there(tmp_path):
     launcher = ["sh", "-c", stage, "-", sys.executable]
     answer = check(tmp_path, "fills_shm", "--shm-size", "64m", launcher=launcher, prefix=private_tmpfs("128m"), code=1)
     assert answer["peak"]["shm"] == pytest.approx((32 + 64) * MiB, abs=MiB)
-    assert any("whatever the shell would run after" in note for note in answer["notes"])
+
+
+@pytest.mark.slow
+def test_each_program_of_a_shell_script_is_rehearsed(tmp_path):
+    launcher = ["sh", "-c", '"$0" "$1" trains_unfed && "$0" "$@"', sys.executable]
+    answer = check(tmp_path, "shares_a_tensor", "--memory", "8g", launcher=launcher)
+    assert [each["batch_size"] for each in answer["loaders"]] == [1, 50]
+    assert answer["peak"]["ram"] == pytest.approx((150 + 600) * MiB, rel=0.05)
 
 
 def test_a_python_that_cannot_be_seen_into_is_stopped(tmp_path):
-    error = check(tmp_path, "trains_unfed list", launcher=["env", "PYTHONPATH=.", sys.executable], code=2)["error"]
+    error = check(tmp_path, "hangs", launcher=["env", "PYTHONPATH=.", sys.executable], code=2)["error"]
     assert "cannot see into" in error["cause"]
     assert "$PYTHONPATH" in error["hint"]
-    assert not (tmp_path / "done").exists()
 
 
 @pytest.mark.parametrize("text", [b"true\n", b"#!/bin/sh\r\ntrue\r\n"])
@@ -230,7 +274,7 @@ def test_a_wrapper_that_cannot_be_run(tmp_path, text):
 
 def test_a_crash_is_the_scripts_own(tmp_path):
     error = cli("check", "--", sys.executable, SCRIPTS, "crashes", cwd=tmp_path, code=2).stderr
-    assert "your code raised an exception while taking training steps" in error
+    assert "your code raised an exception while taking batches" in error
     assert "AssertionError: in the third step" in error
     assert not (tmp_path / "finally").exists()
 
@@ -243,6 +287,12 @@ def test_a_crash_is_the_scripts_own(tmp_path):
         (["--timeout", 0.2, "--", sys.executable, "-c", "import time; time.sleep(600)"], "hangs"),
         (["--", "no-such-program"], "cannot run 'no-such-program'"),
         (["--epochs", 0, "--", sys.executable], "--epochs is 0"),
+        (["--data-scale", 0, "--", sys.executable], "--data-scale is 0"),
+        (["--cpus", 0, "--", sys.executable], "--cpus is 0"),
+        (["--from", "saved.json", "--", sys.executable], "runs no command"),
+        (["--save", "no/such/folder.json", "--", sys.executable], "cannot save"),
+        (["--save", __file__, "--", sys.executable], "is not a saved measurement"),
+        ([], "no command"),
         (["--memory", "lots", "--", sys.executable], "lots"),
     ],
 )
@@ -251,9 +301,39 @@ def test_what_cannot_be_checked_is_said(words, message):
 
 
 @pytest.mark.slow
-def test_a_step_that_hangs(tmp_path):
-    error = cli("check", "--timeout", 30, "--", sys.executable, SCRIPTS, "hangs", cwd=tmp_path, code=2).stderr
-    assert "the time ran out while taking training steps" in " ".join(error.split())
+def test_a_step_that_never_ends_leaves_the_rest_unseen_and_gives_no_figure(tmp_path):
+    answer = check(tmp_path, "hangs", "--timeout", 20, "--memory", "8g")
+    assert answer["verdict"] == "unknown"
+    assert re.match("the time ran out.* what follows did not run", answer["unseen"][0])
+    assert (answer["loaders"][0]["max_workers"], answer["loaders"][0]["max_batch_size"]) == (None, None)
+
+
+@pytest.mark.slow
+def test_ctrl_c_leaves_nothing(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*MMAPTOOL, "check", "--", sys.executable, SCRIPTS, "hangs"]
+        options = {"cwd": work, "env": os.environ | {"TMPDIR": scratch}, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(
+            command, **options, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        ) as process:
+            assert process.stdout.readline().startswith("pid ")
+            children = psutil.Process(process.pid).children(recursive=True)
+            assert os.listdir(scratch)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
+        assert os.listdir(scratch) == os.listdir(work) == []
+
+
+def test_python_gives_the_commands_answer(tmp_path, monkeypatch):
+    """The script also asserts that a tensor subclass keeps its attributes."""
+    monkeypatch.chdir(tmp_path)
+    report = mmaptool.check(
+        [sys.executable, SCRIPTS, "subclass_with_attributes"], memory="1g", shm_size="1g", save="saved.json"
+    )
+    assert (report.verdict, [phase.name for phase in report.phases]) == ("fits", ["start-up", "train"])
+    assert report.to_dict() == invoke_json("check", "--from", "saved.json", "--memory", "1g", "--shm-size", "1g")
 
 
 @pytest.mark.trainers
@@ -277,8 +357,8 @@ def test_trainers_and_launchers(tmp_path, script, launcher, ranks, loaders):
     assert ranks * 6 * MiB <= answer["peak"]["shm"] < ranks * 21 * MiB
     if "lightning" in script:  # it holds one batch beside the queue, and its sanity check leaves two of 2 MiB waiting
         assert answer["peak"]["shm"] == pytest.approx(ranks * 9 * MiB, abs=MiB / 2)
-    assert not (tmp_path / "done").exists()
-    assert not list(tmp_path.glob("**/*checkpoint*"))
+    assert "done" in answer["files"]["created"]
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.slow
@@ -287,11 +367,11 @@ def test_loading_its_hooks_brings_no_garbage_collection_forward(tmp_path):
     (tmp_path / "train.py").write_text("""
 import gc, sys
 def note(*_):
-    if "mmaptool_inside.session" in sys.modules and "install" not in vars(sys.modules["mmaptool_inside.session"]):
+    if "mmaptool_inside.hooks" in sys.modules and "install" not in vars(sys.modules["mmaptool_inside.hooks"]):
         print("collected during the import", file=sys.stderr)
 gc.callbacks.append(note)
 import torch
-assert gc.isenabled() and "mmaptool_inside.session" in sys.modules
+assert gc.isenabled() and "mmaptool_inside.hooks" in sys.modules
 for batch in torch.utils.data.DataLoader(range(20)):
     pass
 """)

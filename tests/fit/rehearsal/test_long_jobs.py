@@ -1,0 +1,101 @@
+"""A long job is rehearsed to its end, and what comes late in it is counted. Each right figure is by construction."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from mmaptool.units import MiB
+from tests.fit.rehearsal.test_check import LAUNCH
+from tests.support import cli_json, linux_only, slow
+
+JOBS = Path(__file__).with_name("long_jobs.py")
+
+pytestmark = linux_only
+
+
+def check(folder, job, *options, launcher=(sys.executable,)):
+    return cli_json("check", "--memory", "8g", *options, "--", *launcher, JOBS, *job.split(), cwd=folder)
+
+
+def beyond_start_up(answer):
+    return (answer["peak"]["ram"] - answer["phases"][0]["ram"]) / MiB
+
+
+@pytest.mark.parametrize(
+    ("job", "end"),
+    [
+        ("counts_in_a_while", "600001"),
+        slow("counts_batches", "49999"),
+        slow("counts_through_epochs", "999-250000"),
+        slow("accumulates_in_a_progress_bar", "49999"),
+        slow("streams_for_so_many_steps", "80000"),
+    ],
+)
+def test_it_evaluates_on_its_schedule_and_ends_with_its_true_counts(tmp_path, job, end):
+    answer = check(tmp_path, job)
+    assert (answer["verdict"], answer["files"]["created"]) == ("fits", [f"stopped-at-{end}"])
+    assert beyond_start_up(answer) == pytest.approx(300, abs=20)
+
+
+@pytest.mark.parametrize(
+    ("job", "mebibytes"),
+    [
+        ("joins_its_predictions", 2 * 500),
+        slow("keeps_through_the_epochs keeps", 1000),
+        slow("keeps_through_the_epochs clears", 50),
+        slow("fills_a_replay_buffer", 500),
+        slow("saves_a_copy", 400),
+        slow("needs_every_prediction 200", 300),
+    ],
+)
+def test_what_is_kept_is_carried_to_its_true_length(tmp_path, job, mebibytes):
+    answer = check(tmp_path, job)
+    assert answer["verdict"] == "fits"
+    assert beyond_start_up(answer) == pytest.approx(mebibytes, rel=0.05, abs=15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("job", "unseen"),
+    [
+        ("needs_every_prediction 30000", "after steps were skipped, the script failed (AssertionError: a prediction"),
+        ("evaluates_by_the_clock", "was never read"),
+    ],
+)
+def test_what_did_not_run_is_listed_and_never_fits(tmp_path, job, unseen):
+    answer = check(tmp_path, job)
+    assert answer["verdict"] == "unknown"
+    assert [unseen in each for each in answer["unseen"]] == [True]
+
+
+@pytest.mark.slow
+def test_each_size_of_a_sweep_is_measured(tmp_path):
+    answer = check(tmp_path, "grows_its_images")
+    assert [round(each["batch_bytes"] / MiB) for each in answer["loaders"]] == [2, 4, 2, 16]
+    assert answer["peak"]["shm"] == pytest.approx(4 * 16 * MiB, abs=3 * MiB)
+
+
+@pytest.mark.slow
+def test_ranks_skip_alike_and_only_one_of_them_evaluates(tmp_path):
+    answer = check(tmp_path, "ranks", launcher=LAUNCH)
+    assert answer["verdict"] == "fits"
+    assert beyond_start_up(answer) == pytest.approx(300, abs=30)
+
+
+@pytest.mark.trainers
+@pytest.mark.parametrize(("length", "steps"), [("epochs", 900 * 10_000), ("steps", 2_345_678)])
+def test_lightning_validates_saves_and_tests(tmp_path, length, steps):
+    pytest.importorskip("lightning")
+    answer = check(tmp_path, f"lightning {length}")
+    assert [phase["name"] for phase in answer["phases"]] == ["start-up", "train", "evaluate", "save", "evaluate"]
+    assert f"stopped-at-{steps}" in answer["files"]["created"]
+    assert (answer["verdict"], beyond_start_up(answer)) == ("fits", pytest.approx(500, abs=30))
+
+
+@pytest.mark.trainers
+def test_the_trainers_metric_gets_every_logit(tmp_path):
+    pytest.importorskip("transformers")
+    answer = check(tmp_path, "transformers")
+    assert {phase["name"] for phase in answer["phases"]} == {"start-up", "train", "evaluate", "save"}
+    assert (answer["verdict"], beyond_start_up(answer)) == ("fits", pytest.approx(2 * 500, rel=0.05))
