@@ -139,6 +139,8 @@ def _order(check: Check) -> tuple[int, bool, bool]:
 def _label(finding: Finding) -> str:
     """A doubt has no code of its own, and that of running out of RAM would read as a prediction."""
     is_doubt = (finding.code, finding.verdict, finding.needed) == (Code.HOST_OOM_KILL, Verdict.UNKNOWN, None)
+    if (finding.code, finding.verdict) == (Code.HOST_OOM_KILL, Verdict.FITS):
+        return "growth"
     return "not measured" if is_doubt else finding.code
 
 

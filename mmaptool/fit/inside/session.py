@@ -21,7 +21,7 @@ from .loops import Loop, Loops
 from .meter import Meter
 from .records import Work
 
-_LARGE_ARRAY = 16 * 2**20
+_LARGE_ARRAY = 2**20
 
 
 class _Thread(threading.local):

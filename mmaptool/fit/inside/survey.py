@@ -23,6 +23,7 @@ from .worker import Worker, WorkerError, WorkerInputs, source_of
 
 MiB = 2**20
 _HARMLESS_COPY = 32 * MiB  # a larger pickle is worked out, not made
+_LEAST_HOLDING = 4096  # small here may be large with --data-scale
 _ENOUGH_ALIKE = 16_384  # samples, after which a Dataset that shows nothing, and cannot be finished, is left
 _NEIGHBOURS = 32  # on each side of the largest batch
 _FRAGMENTATION = 1.5  # reading out of order costs the heap up to this much, which is no spike of the Dataset's
@@ -90,7 +91,7 @@ class Surveyor:
             # Fork copies Python objects whatever __getstate__ says. The arrays are kept, to say what spawn would do.
             held = [item for item in held if item.kind in (Kind.MAPPED, Kind.BUFFER, Kind.TENSOR)]
             held += [item for item in holdings(*carried, pickled=False) if item.kind == Kind.OBJECTS]
-        survey.holdings = [item for item in held if item.size >= MiB // 4 or item.kind == Kind.UNPICKLABLE][:100]
+        survey.holdings = [item for item in held if item.size >= _LEAST_HOLDING or item.kind == Kind.UNPICKLABLE][:100]
         survey.tried = "fork" if memory.DETAILED or (survey.workers and "fork" in methods) else None
         if not pickles:
             return
@@ -180,7 +181,9 @@ class Surveyor:
         survey.grown_attribute = max(
             (name for name in grown if grown[name] > 0), key=grown.__getitem__, default=survey.grown_attribute
         )
-        survey.newest_file, survey.flaws = now["newest_file"], now["flaws"]
+        survey.flaws = now["flaws"]
+        if now["newest_file"] != self._before["newest_file"]:
+            survey.newest_file = now["newest_file"]
         survey.address_space, survey.writable = now["address_space"], now["writable"]
 
     def _growth(self) -> int:

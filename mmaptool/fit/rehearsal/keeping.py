@@ -119,7 +119,7 @@ def _measure(
     if len(chosen) < _LEAST_MARKS or (is_drawn_from and not _is_running(run, stretches)):
         return None
     marks, steps = [run.marks[at] for at in chosen], np.array([run.rounds[at].ran for at in chosen], float)
-    span = steps[-1] - steps[0]
+    span = float(steps[-1] - steps[0])
     in_malloc = steady_rate(steps, series.in_malloc[marks], _NOISE)
     size = max(in_malloc, steady_rate(steps, series.live[marks], _NOISE if in_malloc else _BEYOND_DOUBT))
     is_certain = size * span >= _BEYOND_DOUBT

@@ -133,7 +133,10 @@ class Loading:
         if survey.tried is None:
             return constants.FORKED_WORKER + KERNEL_PROCESS
         copied = growth.copied.at(self.different_samples)
-        of_the_dataset = survey.held(Kind.OBJECTS, *((Kind.MAPPED, Kind.BUFFER) if survey.pickles else ()))
+        of_the_dataset = survey.held(Kind.OBJECTS)
+        if survey.pickles:  # the worker that was measured was sent the data that is here
+            copied = growth.copied.at(min(self.different_samples, survey.samples_read))
+            of_the_dataset = self.loader.as_measured.held(Kind.OBJECTS, Kind.MAPPED, Kind.BUFFER)
         return max(copied - of_the_dataset, 0) + survey.collection + growth.tables.amounts[0] + KERNEL_PROCESS
 
     @property

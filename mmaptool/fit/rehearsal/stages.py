@@ -12,7 +12,7 @@ from mmaptool.fit.judge.footprints import cuda_libraries
 from mmaptool.fit.judge.needs import shm_kind
 from mmaptool.fit.rehearsal.loading import KERNEL_PROCESS, Loading
 from mmaptool.fit.rehearsal.measurement import Scene
-from mmaptool.fit.rehearsal.variant import Variant
+from mmaptool.fit.rehearsal.variant import WORTH_NAMING, Variant
 
 SCRIPT = "the script, with its model"
 _DOING = {"start-up": "starting up", "train": "training", "evaluate": "evaluating", "save": "saving"}
@@ -112,7 +112,8 @@ class _Builder:
                 f"{holding.attribute}, moved for the workers", size, "shared" if job.shares_in_place else self.shm
             )
         else:
-            yield Use(f"{holding.attribute}, a {holding.type_name}", size)
+            is_surely_data = holding.size >= WORTH_NAMING or holding not in job.measurement.arrays
+            yield Use(f"{holding.attribute}, a {holding.type_name}", size, is_assumed=not is_surely_data)
 
     def _of_loaders(self) -> Iterator[Use]:
         """What is left of each loader in the script's own process, whether or not a pass is under way."""

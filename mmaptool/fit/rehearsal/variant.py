@@ -116,7 +116,11 @@ class Variant:
                 if holding.kind != Kind.MAPPED and is_large and holding.size and holding.address not in seen:
                     seen.add(holding.address)
                     yield holding, holding.kind == Kind.TENSOR and survey.is_worked_out and loading.workers > 0
-        yield from ((holding, False) for holding in self.measurement.arrays if holding.address not in seen)
+        for holding in self.measurement.arrays:
+            # A Dataset often holds a variable's array, or slices of it.
+            is_held = any(0 <= address - holding.address < holding.size for address in seen)
+            if not is_held and holding.size * self.data_scale >= WORTH_NAMING:
+                yield holding, False
 
     def steps_kept(self, growth: Growth) -> float:
         """The steps whose keepings are alive at once, at the end of the job."""

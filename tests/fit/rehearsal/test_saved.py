@@ -44,7 +44,7 @@ def test_it_opens_whole():
         ("Rows (train)", 400, 400),
         ("Rows (evaluate)", 40, 40),
     ]
-    assert (use(report, "self.x"), use(report, "loop at train.py")) == (110, pytest.approx(3 * 25, rel=0.03))
+    assert (use(report, "self.x"), use(report, "loop at train.py")) == (100, pytest.approx(3 * 25, rel=0.03))
 
 
 def test_judging_loads_no_torch():
@@ -54,7 +54,7 @@ def test_judging_loads_no_torch():
 
 @pytest.mark.parametrize(
     ("keywords", "data", "kept"),
-    [({"data_scale": 100}, 11_000, 7500), ({"epochs": 30}, 110, 750), ({"ranks": 4}, 440, 300)],
+    [({"data_scale": 100}, 11_000, 7500), ({"epochs": 30}, 100, 750), ({"ranks": 4}, 400, 300)],
 )
 def test_it_is_carried_to_more_data_epochs_and_ranks(keywords, data, kept):
     report = judge(**keywords)
