@@ -23,7 +23,7 @@ STEPS = [
     ),
     (
         "Check a training script of your own for that container: it needs no change, and is stopped after a few steps",
-        "check --platform linux --memory 4g --shm-size 64m -- python train.py",
+        "check --platform linux --memory 4g --shm-size 64m --uncontained -- python train.py",
         1,
     ),
 ]
