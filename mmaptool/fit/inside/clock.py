@@ -21,6 +21,7 @@ class Clock:
         self._seconds, self._hard_deadline = seconds, hard_deadline
         self._started: float | None = None
         self._slowness = 1.0
+        self.skipped = 0.0  # seconds that the skipped steps would have taken
         self.ours = 0.0  # seconds spent on surveys, which are no part of any loop's pace
 
     @property

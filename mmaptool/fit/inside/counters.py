@@ -2,8 +2,7 @@
 
 Skipping part of a loop must look to the script as if those steps had run. So the whole numbers within reach of the
 running frames are read between steps. One that rises by the same amount each time is a counter, and is moved on when
-steps are skipped. One that stays as it is may be a schedule, such as the 500 of `if step % 500 == 0`, and is called a
-milestone: skipping stops just short of each, so that whatever the script does there really runs.
+steps are skipped. One that stays as it is may be a schedule, such as the 500 of `if step % 500 == 0`.
 """
 
 from __future__ import annotations
@@ -20,11 +19,13 @@ import numpy
 import torch
 
 from . import frames, trainers
+from .schedules import Probe
 
 _DEEPEST = 3  # attributes, as in `self.trainer.state.step`
 _LONGEST_PATH = 10
 _MOST_ITEMS = 300  # a longer dict holds data, and not options
 _LARGEST_MILESTONE = 10**10
+_COUNTS = (int, Probe)
 _NOT_ENTERED = (type, ModuleType, FunctionType, torch.Tensor, numpy.ndarray, torch.nn.Module, torch.utils.data.Dataset)
 
 
@@ -60,8 +61,8 @@ def read() -> dict[str, Number]:
             )
         if not is_module:
             for name, value in variables.items():
-                if type(value) is int:
-                    numbers[f"{root}.{name}"] = Number(frame, name, value)
+                if type(value) in _COUNTS:
+                    numbers[f"{root}.{name}"] = Number(frame, name, int(value))
                 else:
                     numbers.update(_inside(value, f"{root}.{name}", 1, entered, is_running=name == "self"))
     return numbers
@@ -70,14 +71,14 @@ def read() -> dict[str, Number]:
 def _running_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        is_ours = frame.f_globals.get("__package__") == __package__ and frame.f_code.co_name != "counted_items"
+        is_ours = frame.f_globals.get("__package__") == __package__ and not frame.f_code.co_name.startswith("counted_")
         if not (is_ours or frames.is_python_itself(frame.f_code.co_filename) or frames.package_of(frame) == "torch"):
             yield frame
         frame = frame.f_back
 
 
 def _is_whole(value: object) -> bool:
-    return type(value) is int or (type(value) is float and value.is_integer())
+    return type(value) in _COUNTS or (type(value) is float and value.is_integer())
 
 
 def _within(
@@ -88,7 +89,7 @@ def _within(
     entered[id(names)] = depth
     for name, value in list(names.items()):
         if _is_whole(value):
-            owner = names if may_change and type(value) is int else None
+            owner = names if may_change and type(value) in _COUNTS else None
             yield f"{path}.{name}", Number(owner, name, int(value))
         elif not str(name).startswith("__"):
             yield from _inside(value, f"{path}.{name}", depth + 1, entered)
@@ -100,8 +101,11 @@ def _inside(
     """The numbers in a dict or an object. One that `is_running` has a method on the stack."""
     kind = type(value)
     package = str(kind.__module__).partition(".")[0]
-    if depth > _DEEPEST or package in ("torch", "logging", __package__) or issubclass(kind, _NOT_ENTERED):
+    is_closed = issubclass(kind, _NOT_ENTERED) and not (is_running and issubclass(kind, torch.nn.Module))
+    if depth > _DEEPEST or package in ("torch", "logging", __package__) or is_closed:
         return
+    if isinstance(value, set | frozenset) and kind in (set, frozenset) and len(value) <= _MOST_ITEMS:
+        yield from ((f"{path}={each}", Number(None, "", each)) for each in value if type(each) is int)
     if kind is deque and isinstance(value, deque) and value.maxlen:
         yield path, Number(None, "", len(value), Buffer(value, value.maxlen))
     elif isinstance(value, dict) and issubclass(kind, dict):
@@ -126,26 +130,23 @@ def rises(earlier: Mapping[str, int], later: Mapping[str, int]) -> dict[str, int
     return {path: later[path] - value for path, value in earlier.items() if path in later}
 
 
-def move_on(numbers: Mapping[str, Number], rates: Mapping[str, int], times: int) -> dict[str, int]:
-    """Raise each counter as if its loop had gone round so many more times, and return their new values."""
+def write(numbers: Mapping[str, Number], values: Mapping[str, int]) -> dict[str, int]:
+    """Give these counters new values, and return those that could be written."""
     written = {}
-    for path in rates.keys() & numbers.keys():
-        owner, name, value, _ = numbers[path]
-        if owner is None:
-            continue
-        written[path] = value + rates[path] * times
+    for path, value in values.items():
+        owner, name, _, _ = numbers[path]
         if isinstance(owner, dict):
-            owner[name] = written[path]
-        else:
-            owner.f_locals[name] = written[path]
+            owner[name] = written[path] = value
+        elif owner:
+            owner.f_locals[name] = written[path] = value
             if sys.version_info < (3, 13):
                 ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(owner), 0)
             frames.variables(owner)  # which drops the snapshot that writing made
     return written
 
 
-def milestones(constants: Mapping[str, int], *, lowest: int, highest: float, most: float) -> list[int]:
-    """Those in this range, in order. If there are more than `most`, those that a schedule is least likely to be go."""
+def likely_schedules(constants: Mapping[str, int], lowest: int, highest: float, *, most: float) -> list[int]:
+    """Those in this range, in order. If there are more than `most`, the least likely are left out."""
     within = {path: value for path, value in constants.items() if lowest <= value <= min(highest, _LARGEST_MILESTONE)}
     every = sorted(set(within.values()))
     if len(every) <= most:

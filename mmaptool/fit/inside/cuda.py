@@ -68,6 +68,7 @@ def stand_in(gpus: int) -> None:
         _answer_scripts(name, _Idle)
     for name in ("Stream", "Event", "device"):
         setattr(torch.cuda, name, type(name, (_Idle,), {}))
+    _load_on_cpu()
     _OnCpu().__enter__()  # type: ignore[no-untyped-call]
     if torch.distributed.is_available():
         _use_gloo()
@@ -82,6 +83,23 @@ def _answer_scripts(name: str, pretend: Any) -> None:
         return (real if frames.package_of(sys._getframe(1)) == "torch" else pretend)(*arguments, **keywords)
 
     setattr(torch.cuda, name, answer)
+
+
+def _load_on_cpu() -> None:
+    """These two take a device, and no function mode sees them."""
+    load, generator = torch.load, torch.Generator
+
+    def load_on_cpu(file: Any, map_location: object = None, *arguments: Any, **keywords: Any) -> Any:
+        return load(file, "cpu", *arguments, **keywords)
+
+    class Kind(type):
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, generator)
+
+        def __call__(cls, device: object = "cpu") -> Any:
+            return generator(_on_cpu(device))
+
+    torch.load, torch.Generator = load_on_cpu, Kind("Generator", (), {})  # type: ignore[misc,assignment]
 
 
 def _use_gloo() -> None:

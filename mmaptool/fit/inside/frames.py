@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 _MMAPTOOL = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
@@ -57,7 +58,7 @@ def call_path() -> str:
     return " ".join(f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in stack())
 
 
-def variables(frame: FrameType) -> dict[str, object]:
+def variables(frame: FrameType) -> dict[str, Any]:
     """A copy of the frame's local variables."""
     local_variables = frame.f_locals
     copy = dict(local_variables)

@@ -14,10 +14,13 @@ from torch.utils.data import DataLoader
 
 from . import child, cores, cuda, frames, options
 from .passes import Pass
-from .ranges import StandIns
 from .session import Session
+from .stand_ins import StandIns
 
 Wrapper = Callable[..., Any]  # it takes the function that it wraps, and then that function's arguments
+
+# torch.compile traces our wrappers too, and must find nothing in them but the call that they wrap.
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
 def install(task: dict[str, Any]) -> None:
@@ -48,7 +51,9 @@ class _Hooks:
     def __init__(self, task: dict[str, Any]) -> None:
         self._task = task
         self._session = Session(task)
-        self._stand_ins = StandIns(lambda numbers: self.session.follow(numbers), self._is_between_models)
+        self._stand_ins = StandIns(
+            lambda numbers: self.session.follow(numbers), self._is_between_models, lambda: self._session.clock.skipped
+        )
         self._has_safetensors = False
 
     @property
@@ -59,7 +64,7 @@ class _Hooks:
         return self._session
 
     def _is_between_models(self) -> bool:
-        return not self._session.thread.model_depth and self._session.is_watching
+        return not _is_compiling() and not self._session.thread.model_depth and self._session.is_watching
 
     def install(self) -> None:
         self._hook_loader(DataLoader)
@@ -116,12 +121,11 @@ class _Hooks:
         return Pass(self.session, loader)
 
     def _hook_modules(self) -> None:
-        call, is_compiling = torch.nn.Module.__call__, torch._utils.is_compiling
-        is_compiling = getattr(torch.compiler, "is_compiling", is_compiling)
+        call = torch.nn.Module.__call__
 
         @functools.wraps(call)
         def call_module(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            if is_compiling() or not self._is_between_models():
+            if not self._is_between_models():
                 return call(module, *arguments, **keywords)
             is_learning = torch.is_grad_enabled() and getattr(module, "training", False)
             with self.session.running_model("forward" if is_learning else "evaluate"):

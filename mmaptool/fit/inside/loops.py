@@ -80,7 +80,7 @@ class Loops:
             self._leave(earlier)
         site.runs += 1
         loop.site, loop.run, loop.updates = site, site.runs, loop.start.updates
-        loop.pacer = Pacer(site, self._clock, self._reached, is_repeat=site.is_measured)
+        loop.pacer = Pacer(site, self._clock, self._reached)
         self.running = sorted([*self.running, loop], key=lambda each: each.start.serial)
         return loop
 
@@ -147,7 +147,9 @@ class Loops:
         earlier, loop.positions = loop.positions, self._positions()
         if not pacer.is_hurried or pacer.has_given_up:
             return
-        periods = pacer.periods_to_skip(left) if pacer.has_seen_enough(loop.ran, is_outer=loop.is_outer) else 0
+        periods: float = 0
+        if pacer.has_seen_enough(loop.ran, is_outer=loop.is_outer):
+            periods = pacer.periods_to_skip(loop.ran, loop.ran + loop.skipped, left)
         periods = agree(question, _NO_END if math.isinf(periods) else int(periods))
         if periods == _NO_END:
             self._run_out(loop)
@@ -160,16 +162,21 @@ class Loops:
     def _skip(self, loop: Loop, periods: int, earlier: dict[int, int]) -> None:
         site, steps = loop.site, periods * loop.site.period
         buffers = [] if loop.skipped else loop.pacer.filling_buffers()
-        loop.pacer.skip(periods)
         loop.skip(steps)
         loop.skipped += steps
+        loop.pacer.skip(periods, loop.ran + loop.skipped)
+        self._clock.skipped += steps * site.pace
         # A pass that this loop draws from, with next(), moves on as well.
         for each in list(self._meter.passes):
             if each.key in earlier and each.position == loop.positions[each.key]:
                 each.skip((each.position - earlier[each.key]) * periods)
         loop.positions = self._positions()
         self._mark_outer(loop)
-        child.emit(skip=asdict(Skip(site.name, site.line, steps, steps * site.pace, loop.has_trained, buffers)))
+        skip = Skip(site.name, site.line, steps, steps * site.pace, loop.has_trained, buffers)
+        skip.leaks = [
+            (each.kept[-1], each.periods * site.period, len(each.kept)) for each in site.visits.values() if each.leaks
+        ]
+        child.emit(skip=asdict(skip))
 
     def _run_out(self, loop: Loop) -> None:
         """The loop has no known length, and no milestone has ended it."""

@@ -118,6 +118,10 @@ def allocated() -> tuple[int, int]:
     return counts.used + counts.mapped, anonymous() - counts.heap - counts.mapped
 
 
+def in_use() -> int:
+    return sum(allocated())
+
+
 def freed() -> int:
     """What malloc keeps for reuse, in RAM. It creeps up for thousands of samples, just as a leak does."""
     counts = _malloc_counts()

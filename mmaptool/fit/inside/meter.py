@@ -27,6 +27,7 @@ class Meter:
         self.reading: int | None = None  # the place of the loader that served the last batch, while its pass is open
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.stretches = self.model_calls = self.backward_passes = self.updates = self.passes_ended = 0
+        self.of_datasets = 0  # what reading in this process has left in it; the surveys count that
         self._model = Model()
         self._window: memory.Window | None = memory.Window()
         self._counts, self._counted_at = (0, 0), 0.0
@@ -91,6 +92,8 @@ class Meter:
             self._counts, self._counted_at = (memory.descriptors(), memory.mappings()), time.time()
         stretch = Stretch(self.work, self.reading, self._began, peak, rest, self._forward, self._spike)
         stretch.in_malloc, stretch.elsewhere = memory.allocated()
+        for name in ("peak", "rest", "in_malloc"):
+            setattr(stretch, name, getattr(stretch, name) - self.of_datasets)
         stretch.shared = max(status.get("RssShmem", 0) - batches.mapped_bytes(), 0)
         stretch.writable = status.get("VmData", rest) + peak - rest
         stretch.address_space = status.get("VmSize", 0) + peak - rest - batches.mapped_bytes()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from . import counters, memory
 from .clock import Clock
 from .holdings import holdings
+from .milestones import Milestones, Visits
 
 # Seconds that a loop may take and still run whole.
 _FIRST_TIME = 4.0
@@ -15,14 +16,14 @@ _WITHOUT_A_MODEL = 10.0  # such a pass may be building a vocabulary, by which th
 _AROUND_OTHER_LOOPS = 12.0
 _ALL_REPEATS = 8.0  # shared among the later rounds of the loops around it
 _LEAST_REPEAT, _MOST_REPEAT = 0.3, 1.5
-_MILESTONES = 5.0  # for the steps at a loop's milestones
+_MILESTONES = 5.0  # for the steps at one loop's milestones, in all its runs
 
 _MEASURED_STEPS = 8  # enough to tell growth from warming up
 _READINGS = 3  # of the script's numbers: a counter rises by the same amount twice
 _SHORT = 8  # a loop of so few steps is part of one step, as in gradient accumulation, and always runs whole
 _STEPS_AT_A_MILESTONE = 3
 _UNKNOWN_REPEATS = 20
-_GROWTH = 2**20
+_GROWTH, _NEW_GROWTH = 2**20, 2**15  # bytes: since the loop was hurried, and in one step beyond what is usual
 _SLOW_STEP = 0.05  # seconds, beside which reading the numbers costs nothing
 
 
@@ -38,32 +39,34 @@ class Site:
     period: int = 1  # steps from one update of the weights to the next; only whole periods are skipped
     rates: dict[str, int] | None = None  # by how much each counter rises in a period
     constants: dict[str, int] = field(default_factory=dict)
+    visits: Visits = field(default_factory=dict)
+    growth: float | None = None  # bytes in a usual period
     updates_outside: bool = False  # it has run backward passes to its end, and no update came
     seconds_at_milestones: float = 0
     longest_run: int = 0  # of a pass, before a loop around it went round
 
 
-@dataclass
 class Pacer:
     """Follows one run of a loop. It is asked between two steps, and only after an update if the loop trains."""
 
-    site: Site
-    clock: Clock
-    reached: dict[str, int]  # the greatest value that each step counter has had, in any loop
-    is_repeat: bool
-    is_hurried: bool = False  # it will not run whole
-    has_given_up: bool = False  # skipping does not end it
-    _first: tuple[float, int] | None = None  # the time and the steps run, when it was first asked
-    _hurried_at: int = 0
-    _memory: int = 0  # at that time
-    _last_skip: float | None = None  # when it last chose how far to skip
-    _written: dict[str, int] = field(default_factory=dict)  # to the counters, at that time
-    _readings: list[tuple[int, dict[str, int]]] = field(default_factory=list)
+    def __init__(self, site: Site, clock: Clock, reached: dict[str, int]) -> None:
+        """`reached` has the greatest value that each counter of steps has had, in any loop."""
+        self.site, self._clock, self._reached = site, clock, reached
+        self.is_repeat = site.is_measured
+        self.is_hurried = False  # it will not run whole
+        self.has_given_up = False  # skipping does not end it
+        self.milestones = Milestones(site.visits)
+        self._first: tuple[float, int] | None = None  # the time and the steps run, when it was first asked
+        self._hurried_at = self._memory_when_hurried = 0
+        self._readings: list[tuple[int, dict[str, int]]] = []
+        self._last_asked: float | None = None  # how far to skip
+        self._written: dict[str, int] = {}  # to the counters, at the last skip
+        self._memory_since_skip: list[int] = []
 
     def should_hurry(self, ran: int, left: float, *, repeats: float, is_outer: bool, has_model: bool) -> bool:
         """`left` steps are to come, and the loops around this one will go round `repeats` more times."""
-        self._first = self._first or (self.clock.now(), ran)
-        elapsed, timed = self.clock.now() - self._first[0], ran - self._first[1]
+        self._first = self._first or (self._clock.now(), ran)
+        elapsed, timed = self._clock.now() - self._first[0], ran - self._first[1]
         if timed:
             self.site.pace = elapsed / timed
         if ran + left <= _SHORT and not is_outer:
@@ -74,22 +77,22 @@ class Pacer:
     def _allowance(self, repeats: float, *, is_outer: bool, has_model: bool) -> float:
         if self.is_repeat:
             share = _ALL_REPEATS / (_UNKNOWN_REPEATS if math.isinf(repeats) else max(repeats, 1))
-            return self.clock.allow(min(max(share, _LEAST_REPEAT), _MOST_REPEAT))
+            return self._clock.allow(min(max(share, _LEAST_REPEAT), _MOST_REPEAT))
         if is_outer:
-            return self.clock.allow(_AROUND_OTHER_LOOPS)
-        return self.clock.allow(_FIRST_TIME if has_model else _WITHOUT_A_MODEL)
+            return self._clock.allow(_AROUND_OTHER_LOOPS)
+        return self._clock.allow(_FIRST_TIME if has_model else _WITHOUT_A_MODEL)
 
     def hurry(self, ran: int) -> None:
-        self.is_hurried, self._hurried_at, self._memory = True, ran, sum(memory.allocated())
+        self.is_hurried, self._hurried_at, self._memory_when_hurried = True, ran, memory.in_use()
 
     def measure_again(self, ran: int) -> None:
-        self.site.rates, self._readings, self._last_skip = None, [], None
-        self._first = (self.clock.now(), ran)
+        self.site.rates, self._readings, self._last_asked = None, [], None
+        self._first = (self._clock.now(), ran)
         self.hurry(ran)
 
     @property
     def has_grown(self) -> bool:
-        return sum(memory.allocated()) > self._memory + _GROWTH
+        return memory.in_use() > self._memory_when_hurried + _GROWTH
 
     def read_numbers(self, ran: int) -> None:
         """Learn the loop's counters, unless they are known or the loop is too quick to need them."""
@@ -109,47 +112,71 @@ class Pacer:
             self._readings = []
 
     def has_seen_enough(self, ran: int, *, is_outer: bool) -> bool:
-        """Whether a hurried loop may begin to skip."""
+        """Whether a hurried loop may begin to skip. One more period runs first, to learn its schedule."""
         assert self._first
-        if self._last_skip is not None:
+        if self._last_asked is not None:
             return True
         if ran <= self.site.longest_run:
             return False
-        elapsed = self.clock.now() - self._first[0]
+        elapsed = self._clock.now() - self._first[0]
+        allowance = self._clock.allow(_AROUND_OTHER_LOOPS if is_outer else _FIRST_TIME)
         if self.site.rates is None:
-            return ran >= _MEASURED_STEPS and elapsed > 4 * self.clock.allow(
-                _AROUND_OTHER_LOOPS if is_outer else _FIRST_TIME
-            )
+            return ran >= _MEASURED_STEPS and elapsed > 4 * allowance
         if self.is_repeat or is_outer:
-            return ran >= 2
-        steps, allowance = (ran - self._hurried_at) // self.site.period, self.clock.allow(_FIRST_TIME)
-        return (steps >= _MEASURED_STEPS and elapsed > allowance / 2) or (
-            steps >= _READINGS and elapsed > 2 * allowance
+            return True
+        periods = (ran - self._hurried_at) // self.site.period + 1
+        return (periods >= _MEASURED_STEPS and elapsed > allowance / 2) or (
+            periods > _READINGS and elapsed > 2 * allowance
         )
 
-    def periods_to_skip(self, left: float) -> float:
+    def periods_to_skip(self, ran: int, position: int, left: float) -> float:
         """Up to the next milestone or the last step. It is infinite where neither is in sight."""
-        site = self.site
-        now = self.clock.now()
-        site.seconds_at_milestones += now - (self._last_skip or now)
-        self._last_skip, time_left = now, self.clock.allow(_MILESTONES) - site.seconds_at_milestones
-        affordable = time_left / max(site.pace * site.period * _STEPS_AT_A_MILESTONE, 1e-6)
-        periods = math.inf if math.isinf(left) else max(left - 1, 0) // site.period
-        nearest, numbers = periods, counters.read()
+        site, now, is_first = self.site, self._clock.now(), self._last_asked is None
+        site.seconds_at_milestones += now - (self._last_asked or now)
+        self._last_asked, time_left = now, self._clock.allow(_MILESTONES) - site.seconds_at_milestones
+        numbers = counters.read()
         # A variable that is set anew in each step, from something out of reach, cannot be moved on.
         undone = {path for path, value in self._written.items() if path in numbers and numbers[path].value < value}
         site.rates = site.rates and {path: rate for path, rate in site.rates.items() if path not in undone}
+        has_probed = self.milestones.stop_probing(numbers, site.rates or {})
+        periods = math.inf if math.isinf(left) else max(left - 1, 0) // site.period
+        affordable = time_left / max(site.pace * site.period * _STEPS_AT_A_MILESTONE, 1e-6)
+        nearest = min(
+            periods,
+            self.milestones.periods_to_next(position // site.period),
+            self._periods_to_constant(numbers, periods, affordable),
+        )
+        if self._has_begun_to_grow(ran) or not nearest:
+            return 0
+        if not has_probed and (is_first or affordable > 1):
+            self.milestones.probe(numbers, site.rates or {}, position // site.period)
+            return 0
+        return nearest
+
+    def _periods_to_constant(self, numbers: dict[str, counters.Number], periods: float, affordable: float) -> float:
+        """Probes miss what compiled code or a later step compares with, so the constants in reach are visited too."""
+        site, nearest = self.site, math.inf
         for path, rate in (site.rates or {}).items():
-            counts_steps = rate in (1, site.period) or path in self.reached
+            counts_steps = rate in (1, site.period) or path in self._reached
             if counts_steps and path in numbers and numbers[path].owner is not None:
                 value = numbers[path].value
-                self.reached[path] = lowest = max(self.reached.get(path, 0), value)
-                ahead = counters.milestones(
-                    site.constants, lowest=lowest, highest=value + rate * (periods + 1), most=affordable
-                )
-                if ahead:
-                    nearest = min(nearest, max(ahead[0] - 1 - value, 0) // rate)
+                self._reached[path] = lowest = max(self._reached.get(path, 0), value)
+                highest = value + rate * (periods + 1)
+                for constant in counters.likely_schedules(site.constants, lowest, highest, most=affordable)[:1]:
+                    nearest = min(nearest, max(constant - 1 - value, 0) // rate)
         return nearest
+
+    def _has_begun_to_grow(self, ran: int) -> bool:
+        """A leak may start at a milestone, as after a warm-up. The loop then runs until that is measured."""
+        site, levels = self.site, self._memory_since_skip
+        levels.append(memory.in_use())
+        if site.growth is None:
+            site.growth = (levels[0] - self._memory_when_hurried) * site.period / max(ran - self._hurried_at, 1)
+        if len(levels) < 2 or levels[-1] - levels[-2] <= 2 * max(site.growth, 0) + _NEW_GROWTH:
+            return False
+        if len(levels) > _MEASURED_STEPS:
+            site.growth = levels[-1] - levels[-2]
+        return len(levels) <= _MEASURED_STEPS
 
     def filling_buffers(self) -> list[tuple[float, float]]:
         """For each buffer that the loop is filling, the bytes that a step adds, and the steps that fill it."""
@@ -161,5 +188,11 @@ class Pacer:
                 found.append((size * rate / self.site.period, buffer.capacity / rate * self.site.period))
         return found
 
-    def skip(self, periods: int) -> None:
-        self._written = counters.move_on(counters.read(), self.site.rates or {}, periods)
+    def skip(self, periods: int, position: int) -> None:
+        """`position` is the steps that are done after it."""
+        numbers, rates = counters.read(), self.site.rates or {}
+        self.milestones.stop_probing(numbers, rates)  # another rank may have chosen to skip while this one probed
+        later = {path: numbers[path].value + rates[path] * periods for path in rates.keys() & numbers.keys()}
+        self._written = counters.write(numbers, later)
+        self.milestones.periods_to_next(position // self.site.period)
+        self._memory_since_skip = []

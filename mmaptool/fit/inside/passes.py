@@ -155,8 +155,11 @@ class Pass:
             self._feeder.ask("restart")
         else:
             # One worker, told that it is the only one, gives the whole of a stream.
-            self._feeder = worker.Worker(worker.source_of(loader, workers=min(loader.num_workers, 1)), survey.tried)
-            if survey.tried not in (None, "fork"):
+            source = worker.source_of(loader, workers=min(loader.num_workers, 1))
+            # Without workers, the script sees what a Dataset notes as it is read, such as a vocabulary.
+            method = None if survey.grown_attribute and not loader.num_workers else survey.tried
+            self._feeder = worker.Worker(source, method)
+            if method not in (None, "fork"):
                 known.feeder = self._feeder
         if not (survey.pickles or self._snapshot):
             # Forked workers keep the old copy of each page that the script rewrites, and the batches that it holds now.
@@ -206,7 +209,10 @@ class Pass:
     def _read(self) -> Parcel | None:
         assert self._feeder
         for key in itertools.islice(self._keys, 1):
+            before = 0 if self._feeder.method else memory.in_use()
             self._feeder.ask("deliver", pickle.dumps(key) if self._keys_are_used else None)
+            if not self._feeder.method:
+                self._rehearsal.meter.of_datasets += memory.in_use() - before
             parcel, self._feeder.parcel = self._feeder.parcel, None
             return parcel
         return None

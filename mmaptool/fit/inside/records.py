@@ -143,6 +143,8 @@ class Skip:
     seconds: float  # that they would have taken
     trains: bool
     buffers: list[tuple[float, float]]  # for each that the loop fills: the bytes a step, and the steps until it is full
+    # For what it does now and then, if that keeps memory: the bytes, every how many steps, and how often it was seen.
+    leaks: list[tuple[float, float, float]] = field(default_factory=list)
 
 
 @dataclass

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, NoReturn
@@ -32,10 +32,10 @@ class _Thread(threading.local):
 class Session:
     def __init__(self, task: dict[str, Any]) -> None:
         self.pid = os.getpid()
-        self._clock = Clock(task["seconds"], task["deadline"])
-        self.meter = Meter(self._clock)
-        self.loops = Loops(self.meter, self._clock, whole=task["whole"], evaluates_whole=task["full"])
-        self.loaders = Loaders(task, self._clock, lambda: {each.state().place for each in self.meter.passes})
+        self.clock = Clock(task["seconds"], task["deadline"])
+        self.meter = Meter(self.clock)
+        self.loops = Loops(self.meter, self.clock, whole=task["whole"], evaluates_whole=task["full"])
+        self.loaders = Loaders(task, self.clock, lambda: {each.state().place for each in self.meter.passes})
         self.meter.held = self.loaders.held
         self.thread = _Thread()
         self._lock = threading.RLock()
@@ -61,7 +61,7 @@ class Session:
             self.thread.is_busy = True
             self.meter.pause()
             try:
-                if time.time() > self._clock.deadline:
+                if time.time() > self.clock.deadline:
                     self._stop(out_of_time=frames.users_line())
                 yield
             except worker.WorkerError as error:
@@ -86,17 +86,17 @@ class Session:
         # Unlike atexit, this runs in the processes that multiprocessing starts too.
         threading._register_atexit(self.finish)  # type: ignore[attr-defined]
 
-    def follow(self, numbers: range) -> Iterator[int]:
-        """Iterate over a range. It becomes a loop of the rehearsal once a step of it runs a model or ends a pass."""
+    def follow(self, numbers: Sequence[Any]) -> Iterator[Any]:
+        """Iterate over a range or a list. It counts as a loop once a step of it runs a model or ends a pass."""
         meter, start = self.meter, self.loops.now()
         rest, before = iter(numbers), meter.model_calls + meter.passes_ended
         for count, number in enumerate(rest):
             yield number
             if meter.model_calls + meter.passes_ended != before and self.is_here():
                 loop = Loop(start, rest.__length_hint__, lambda steps: _pass_over(rest, steps), ran=count)  # type: ignore[attr-defined]
-                yield from self._followed(loop, rest)
+                yield from self._followed(loop, rest, numbers.step if isinstance(numbers, range) else 0)
 
-    def _followed(self, loop: Loop, rest: Iterator[int]) -> Iterator[int]:
+    def _followed(self, loop: Loop, rest: Iterator[Any], stride: int) -> Iterator[Any]:
         with self.own_work():
             self.begin()
             site = self.loops.site("range")
@@ -106,10 +106,9 @@ class Session:
                     if loop not in self.loops.running:
                         self.loops.enter(loop, site)
                     self.loops.go_round(loop)
-                number = next(rest, None)
-                if number is None:
+                if not loop.left():
                     return
-                yield number
+                yield loop.pacer.milestones.probing(next(rest), stride * site.period) if stride else next(rest)
         finally:
             if self.is_here() and hasattr(loop, "site"):
                 self.loops.end(loop)
@@ -126,7 +125,7 @@ class Session:
 
     def after_backward(self) -> None:
         self.meter.backward_passes += 1
-        self._clock.start()
+        self.clock.start()
         if not self._has_begun or not self.meter.optimizers:
             with self.own_work():
                 self.begin()
@@ -180,5 +179,5 @@ class Session:
         child.await_end()
 
 
-def _pass_over(numbers: Iterator[int], count: int) -> None:
+def _pass_over(numbers: Iterator[Any], count: int) -> None:
     next(itertools.islice(numbers, count, count), None)

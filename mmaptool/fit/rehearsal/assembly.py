@@ -26,6 +26,7 @@ def assemble(recorder: Recorder, *, has_ended: bool) -> Measurement:
         timelines = [Timeline(rank, around, has_ended=has_ended) for rank in ranks]
         measurement.scenes.append(_start_up(recorder, ranks, timelines, since))
         _add_program(measurement, ranks, timelines)
+        measurement.epochs = max(measurement.epochs, timelines[0].epochs)
         since = max(rank.ends[-1] for rank in ranks)
     rehearsed = {process.pid for process in recorder.rehearsed}
     afterwards = [each for each in recorder.samples if each.time > since and not rehearsed & each.look.private.keys()]

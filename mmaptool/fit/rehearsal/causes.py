@@ -124,9 +124,10 @@ def _data_in_ram(job: Variant, limit: Finding) -> Iterator[Finding]:
 def frugal_loop(growth: Growth) -> Fix:
     if growth.ceiling is not None:
         return Fix(f"give the buffer that the loop at {growth.line} fills a smaller capacity, or a smaller dtype")
-    if growth.phase == "train":
-        return Fix(f"in the loop at {growth.line}, keep loss.item() and not the loss, and keep no outputs")
-    return Fix(f"in the loop at {growth.line}, keep only what the metric needs of each batch, such as its argmax")
+    if growth.is_outer:
+        return Fix(f"in the loop at {growth.line}, keep nothing large of each round; save it to disk if it is needed")
+    example = "loss.item() and not the loss" if growth.phase == "train" else "predictions and not logits"
+    return Fix(f"in the loop at {growth.line}, keep no tensors from step to step, or less: for example, {example}")
 
 
 def _keeps_batches(job: Variant, key: str, growth: Growth) -> str:

@@ -53,7 +53,12 @@ def note_what_did_not_run(measurement: Measurement, run: Run, recorder: Recorder
         measurement.unseen.append(f"this machine ran short while {recorder.doing}; what follows did not run")
     elif not run.finished:
         if not skips and not any(process.endless for process in recorder.rehearsed):
-            raise their_error(run, recorder)
+            error = their_error(run, recorder)
+            if measurement.gpus == "stand-in":
+                error.hint = (
+                    "the CPU stood in for CUDA, and may lack what the script needs; run check on a machine with a GPU"
+                )
+            raise error
         measurement.unseen.append(
             f"after steps were skipped, the script failed ({outcome.symptom(run)}); what follows did not run"
         )

@@ -7,15 +7,15 @@ at the true length. Inner loops come first, so that an outer one is not blamed f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.fit.inside.records import Held, Skip, Stretch
 from mmaptool.fit.rehearsal.measurement import Growth, PhaseName
-from mmaptool.fit.rehearsal.runs import LoopRun, true_runs
+from mmaptool.fit.rehearsal.runs import LoopRun, is_outer, true_runs
 from mmaptool.units import KiB, MiB
 
 Array = NDArray[np.float64]
@@ -75,16 +75,35 @@ def find_growths(
     """By site. The series are changed."""
     found = {}
     for site, runs in sorted(sites.items(), key=lambda item: -item[1][0].serial):
-        buffers = [buffer for skip in skips if skip.site == site for buffer in skip.buffers]
-        growth = _measure(series, max(runs, key=lambda run: run.ran), stretches, phases, buffers)
+        run, own_skips = max(runs, key=lambda run: run.ran), [skip for skip in skips if skip.site == site]
+        # A short run that was neither cut nor read to its end is a few batches that another loop has drawn.
+        is_drawn_from = not run.skipped and run.rounds[-1].left not in (0, 1, None) and run.ran <= _LONG_RUN
+        if is_drawn_from and not _is_running(run, stretches):
+            continue
+        blank = _blank(run, stretches, phases)
+        blank.steps, blank.runs = max(each.steps for each in runs), true_runs(site, sites)
+        blank.is_outer = is_outer(run, sites)
+        if not has_ended and _is_running(runs[-1], stretches):
+            left = runs[-1].rounds[-1].left
+            blank.steps, blank.has_known_end = max(blank.steps, runs[-1].steps + (left or 0)), left is not None
+        growth = _steady_growth(series, run, blank, own_skips)
         if growth:
-            growth.steps = max(run.steps for run in runs)
-            growth.runs = true_runs(site, sites)
-            if not has_ended and _is_running(runs[-1], stretches):
-                left = runs[-1].rounds[-1].left
-                growth.steps, growth.has_known_end = max(growth.steps, runs[-1].steps + (left or 0)), left is not None
             found[site] = _take_out(series, growth, runs, stretches)
+        # The tests of one step, as `% 100` and `% 500` are, have seen the same memory, so only the greatest counts.
+        leaks = [leak for skip in own_skips[-1:] for leak in skip.leaks if leak[0] > 8 * (growth.size if growth else 0)]
+        for size, every, seen in sorted(leaks, key=lambda leak: leak[0] / leak[1])[-1:]:
+            # What the steps that ran have kept is in the series already, so only the rest is carried.
+            rare = replace(blank, size=size / every, steps=max(round(blank.steps - seen * every), 0), lasts=True)
+            found[f"{site}/{every:g}"] = Found(rare, np.arange(len(stretches)) >= run.first)
     return found
+
+
+def _steady_growth(series: Series, run: LoopRun, blank: Growth, skips: Sequence[Skip]) -> Growth | None:
+    if len(run.marks) < _LEAST_MARKS:
+        return _of_a_few_epochs(series, run, replace(blank)) if blank.is_outer and blank.runs == 1 else None
+    buffers = [buffer for skip in skips for buffer in skip.buffers]
+    each = (_measure(series, run, chosen, replace(blank, batches=[]), buffers) for chosen in _steady_marks(run))
+    return max(filter(None, each), key=lambda growth: growth.size, default=None)
 
 
 def _is_running(run: LoopRun, stretches: Sequence[Stretch]) -> bool:
@@ -92,58 +111,67 @@ def _is_running(run: LoopRun, stretches: Sequence[Stretch]) -> bool:
     return run.rounds[-1].left != 0 and all(each.serial > run.serial for each in later)
 
 
-def _steady_marks(run: LoopRun) -> list[int]:
-    """Positions in the run's rounds that can be compared: like steps, after the warming up."""
+def _steady_marks(run: LoopRun) -> Iterator[list[int]]:
+    """Positions in the run's rounds that can be compared: like steps in a row, after the warming up.
+
+    The first are those before any skip. A later row is long only where the script began to grow at a milestone.
+    """
     rounds = run.rounds
-    chosen = list(range(len(rounds)))
-    for is_wanted in (
-        lambda at: rounds[at].is_boundary,
-        lambda at: not rounds[at].skipped,  # at a milestone the script does other things
-        lambda at: rounds[at].is_hurried,  # from then on, every batch is the largest
+    like = [at for at, each in enumerate(rounds) if each.is_boundary]
+    like = like if len(like) > _LEAST_MARKS else list(range(len(rounds)))
+    first, *later = (list(row) for _, row in itertools.groupby(like, key=lambda at: rounds[at].skipped))
+    first = first if len(first) >= _LEAST_MARKS else like
+    hurried = [at for at in first if rounds[at].is_hurried]  # from then on, every batch is the largest
+    for row in (
+        hurried if len(hurried) > _LEAST_MARKS else first,
+        *(row for row in later if len(row) > 2 * _LEAST_MARKS),
     ):
-        fewer = list(filter(is_wanted, chosen))
-        chosen = fewer if len(fewer) > _LEAST_MARKS else chosen
-    return chosen[min(max(len(chosen) // 5, 2), max(len(chosen) - _LEAST_MARKS, 0)) :]
+        yield row[min(max(len(row) // 5, 2), max(len(row) - _LEAST_MARKS, 0)) :]
+
+
+def _blank(run: LoopRun, stretches: Sequence[Stretch], phases: Sequence[PhaseName]) -> Growth:
+    within = phases[run.first : run.last + 1]
+    phase: PhaseName = "train" if "train" in within else "evaluate" if "evaluate" in within else "other"
+    growth = Growth(run.rounds[0].line, phase, 0, [], run.steps, measured_steps=run.ran)
+    growth.loader = _loader_of(run, stretches)
+    return growth
+
+
+def _of_a_few_epochs(series: Series, run: LoopRun, growth: Growth) -> Growth | None:
+    """Two or three rounds show too little for a trend, but `--epochs` may carry them far."""
+    rises = np.diff(series.live[run.marks])
+    if not len(rises) or rises.min() < _BEYOND_DOUBT:
+        return None
+    growth.size, growth.is_certain = float(rises[-1]), bool(len(rises) > 1 and rises.min() > rises.max() / 2)
+    return growth
 
 
 def _measure(
-    series: Series,
-    run: LoopRun,
-    stretches: Sequence[Stretch],
-    phases: Sequence[PhaseName],
-    buffers: Sequence[tuple[float, float]],
+    series: Series, run: LoopRun, chosen: list[int], growth: Growth, buffers: Sequence[tuple[float, float]]
 ) -> Growth | None:
-    chosen = _steady_marks(run)
-    # A short run that was neither cut nor read to its end is a few batches that another loop has drawn.
-    is_drawn_from = not run.skipped and run.rounds[-1].left not in (0, 1, None) and run.ran <= _LONG_RUN
-    if len(chosen) < _LEAST_MARKS or (is_drawn_from and not _is_running(run, stretches)):
-        return None
+    """Fill in a blank growth from these rounds of the run, if anything grew."""
     marks, steps = [run.marks[at] for at in chosen], np.array([run.rounds[at].ran for at in chosen], float)
     span = float(steps[-1] - steps[0])
     in_malloc = steady_rate(steps, series.in_malloc[marks], _NOISE)
     size = max(in_malloc, steady_rate(steps, series.live[marks], _NOISE if in_malloc else _BEYOND_DOUBT))
-    is_certain = size * span >= _BEYOND_DOUBT
+    growth.is_certain = size * span >= _BEYOND_DOUBT or not size
     if size and len(marks) >= _LONG_RUN:
         size = max(size, steady_rate(steps, series.rest[marks], 8 * _BEYOND_DOUBT))
-    batches = []
+    growth.size = size
+    first = run.rounds[chosen[0]]
+    if first.skipped:  # it began to grow late, and the rate is taken out of every step that ran
+        growth.steps = max(growth.steps - first.skipped, run.ran)
     for place, table in series.held.items():
         tensors = steady_rate(steps, table[0, marks], 2)
         if tensors:
             rates = (table[1:, marks[-1]] - table[1:, marks[0]]) / span
-            batches.append(Held(place, tensors, max(float(rates[0]), 0), max(float(rates[1]), 0)))
-    if not (size or batches):
-        return None
-    within = phases[run.first : run.last + 1]
-    phase: PhaseName = "train" if "train" in within else "evaluate" if "evaluate" in within else "other"
-    growth = Growth(run.rounds[0].line, phase, size, batches, run.steps, measured_steps=run.ran)
-    growth.is_certain = is_certain or not size
-    growth.loader = _loader_of(run, stretches)
+            growth.batches.append(Held(place, tensors, max(float(rates[0]), 0), max(float(rates[1]), 0)))
     if buffers and sum(rate for rate, _ in buffers) > size / 2:
         growth.ceiling = int(size * max(steps for _, steps in buffers))
     elif size and not in_malloc and series.writable[marks[-1]] - series.writable[marks[0]] < size * span / 4:
         # It touches memory that it had reserved, as np.zeros does, and can fill no more than that.
         growth.ceiling = int(series.writable[marks[0]] - series.rest[marks[0]] + size * steps[0])
-    return growth
+    return growth if size or growth.batches else None
 
 
 def _loader_of(run: LoopRun, stretches: Sequence[Stretch]) -> int | None:

@@ -42,6 +42,7 @@ class Growth:
     lasts: bool = False  # what one run kept is still there in the next
     copies: int | None = 0  # made of it all at the loop's end, as by torch.cat; None if that could not be told
     loader: int | None = None  # whose epoch one run is
+    is_outer: bool = False  # its steps are epochs, or the like
     ceiling: int | None = None  # where it fills a buffer of fixed size
     is_certain: bool = True  # and not so little that it may be a library warming up
 
@@ -96,6 +97,7 @@ class Measurement:
     shared_tensors: list[SharedTensor] = field(default_factory=list)
     model: Model = field(default_factory=Model)
     ranks: int = 1
+    epochs: int = 1  # as far as the loops show them, where no loader does
     released: int = 0  # of the heap, after the start-up; one small block in the way, and malloc would have kept it
     gpu_in_use: int | None = None  # by other people's processes, before the command started
 

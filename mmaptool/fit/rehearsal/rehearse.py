@@ -8,7 +8,7 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mmaptool import __version__
@@ -45,6 +45,7 @@ class Attempt:
     full: bool = False
     whole: tuple[str, ...] = ()  # the loops that must not skip
     seconds: float = _SECONDS
+    difference: str = field(default="", compare=False)  # from the attempt before
 
     def task(self) -> dict[str, Any]:
         """What the processes inside are told."""
@@ -68,39 +69,40 @@ def rehearse(
     if attempt.full or timeout is not None:
         attempt = replace(attempt, seconds=math.inf)
     limit = timeout if timeout is not None else math.inf if attempt.full else DEFAULT_TIMEOUT
-    tried: list[Attempt] = []
-    while True:
-        recorder = Recorder(on_progress)
-        words = [program, *command[1:]]
-        run = supervise(
-            words, attempt.task(), timeout=limit, stdout=stdout, observer=recorder, permissions=attempt.permissions
-        )
+    tried: list[tuple[Attempt, Run, Recorder]] = []
+    retry: Attempt | None = attempt
+    while retry and all(retry != earlier for earlier, _, _ in tried):
+        attempt, recorder = retry, Recorder(on_progress)
+        if tried:
+            on_progress(f"starting again, {attempt.difference}")
+        options: dict[str, Any] = {"timeout": limit, "stdout": stdout, "permissions": attempt.permissions}
+        run = supervise([program, *command[1:]], attempt.task(), observer=recorder, **options)
         run.step = recorder.doing
-        tried.append(attempt)
-        retry, why = _next_attempt(attempt, run, recorder, here)
-        if retry is None or retry in tried:
-            break
-        on_progress(f"starting again, {why}")
-        attempt = retry
+        tried.append((attempt, run, recorder))
+        retry = _next_attempt(attempt, run, recorder, here)
+    if len(tried) > 1 and (retry or (attempt.whole and ending.is_out_of_time(run, recorder))):
+        attempt, run, recorder = tried[-2]  # the last one got no further, and this one tells why
     measurement = assemble(recorder, has_ended=run.finished)
-    ending.note_what_did_not_run(measurement, run, recorder, here)
     _describe(measurement, command, attempt, run, here)
+    ending.note_what_did_not_run(measurement, run, recorder, here)
     return measurement, run if ending.met_a_limit(run, recorder, here) else None
 
 
-def _next_attempt(attempt: Attempt, run: Run, recorder: Recorder, here: Host) -> tuple[Attempt | None, str]:
-    """One that may get further, and what is different about it. Raises where only the user can allow that."""
+def _next_attempt(attempt: Attempt, run: Run, recorder: Recorder, here: Host) -> Attempt | None:
+    """One that may get further. Raises where only the user can allow that."""
     if run.finished or ending.is_out_of_time(run, recorder):
-        return None, ""
+        return None
     refused = refusal(run, attempt.permissions)
     if refused and refused.retry:
-        return replace(attempt, permissions=refused.retry), "with its writes led elsewhere"
+        return replace(attempt, permissions=refused.retry, difference="with its writes led elsewhere")
     if refused:
         raise MmaptoolError(refused.cause, refused.hint)
     if run.error and not here.has_gpu and _WANTS_CUDA.search(run.error["traceback"]) and not attempt.stands_in_for_gpus:
-        return replace(attempt, stands_in_for_gpus=1), "with the CPU in place of CUDA"
+        return replace(attempt, stands_in_for_gpus=1, difference="with the CPU in place of CUDA")
     if ending.met_a_limit(run, recorder, here) or attempt.whole:
-        return None, ""
+        return None
+    if attempt.stands_in_for_gpus and not ending.skips_of(recorder):  # the stand-in may be to blame
+        return replace(attempt, stands_in_for_gpus=0, difference="with no GPU in sight")
     # A script that needs every step, as to fill a column with predictions, fails once some are skipped.
     costs = Counter[str]()
     for skip in ending.skips_of(recorder):
@@ -112,8 +114,10 @@ def _next_attempt(attempt: Attempt, run: Run, recorder: Recorder, here: Host) ->
             whole.append(site)
             spent += costs[site]
     if whole:
-        return replace(attempt, whole=tuple(whole), seconds=attempt.seconds + 2 * spent), "with fewer steps skipped"
-    return None, ""
+        return replace(
+            attempt, whole=tuple(whole), seconds=attempt.seconds + 2 * spent, difference="with fewer steps skipped"
+        )
+    return None
 
 
 def _describe(measurement: Measurement, command: Sequence[str], attempt: Attempt, run: Run, here: Host) -> None:

@@ -94,11 +94,15 @@ def judge(job: MeasuredJob) -> ScriptReport:
     if not measurement.has_ended:  # what did not run can only lower them
         pairs = zip(capacities, job.settings, strict=True)
         capacities = tuple(each if (each.max_workers or 0) < setting.workers else Capacity() for each, setting in pairs)
+    assumed = list(doubts.assumptions(job))
+    lowering = tuple(f"use {setting.batch_size_option}" for setting in job.settings)
+    if any(fix.text.startswith(lowering) for each in found if each.code in causes.MEMORY for fix in each.fixes):
+        assumed.append("what a step takes shrinks with its batch; check again once you have changed the batch size")
     judged = replace(
         judged,
         findings=verdict.worst_first(found),
         notes=tuple(dict.fromkeys([*doubts.notes(job, judged.peak.ram), *judged.notes])),
-        assumptions=tuple(dict.fromkeys([*doubts.assumptions(job), *judged.assumptions])),
+        assumptions=tuple(dict.fromkeys([*assumed, *judged.assumptions])),
         capacities=capacities,
     )
     return ScriptReport(

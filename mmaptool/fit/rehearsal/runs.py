@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from mmaptool.fit.inside.records import Round, Stretch
 
+_FEW_STEPS = 8  # as in a cycle of gradient accumulation
+
 
 @dataclass
 class LoopRun:
@@ -48,6 +50,12 @@ def loop_runs(stretches: Sequence[Stretch]) -> dict[str, list[LoopRun]]:
     for run in runs.values():
         sites.setdefault(run.rounds[0].site, []).append(run)
     return sites
+
+
+def is_outer(run: LoopRun, sites: dict[str, list[LoopRun]]) -> bool:
+    """Whether its steps are epochs or the like: most of them hold a whole run of another loop, of many steps."""
+    inner = (each for runs in sites.values() for each in runs if each.serial > run.serial and each.steps > _FEW_STEPS)
+    return 2 * sum(run.first <= each.first <= run.last for each in inner) > run.ran
 
 
 def true_runs(site: str, sites: dict[str, list[LoopRun]]) -> float:

@@ -10,7 +10,7 @@ from mmaptool.fit.inside.records import Held, Stretch
 from mmaptool.fit.rehearsal.keeping import Found, Series, find_growths
 from mmaptool.fit.rehearsal.measurement import Growth, PhaseName, Scene, Workers
 from mmaptool.fit.rehearsal.recorder import Process
-from mmaptool.fit.rehearsal.runs import loop_runs, true_count
+from mmaptool.fit.rehearsal.runs import is_outer, loop_runs, true_count
 from mmaptool.units import MiB
 
 _NOTABLE_RISE = 32 * MiB  # between two phases
@@ -42,7 +42,9 @@ class Timeline:
         found = find_growths(series, self._sites, stretches, phases, process.skips, has_ended=has_ended)
         self.growths: dict[str, Growth] = {site: each.growth for site, each in found.items()}
         for site, growth in self.growths.items():
-            growth.has_known_end &= stretches[self._sites[site][0].marks[0]].loader not in process.endless
+            growth.has_known_end &= (
+                stretches[self._sites[site.partition("/")[0]][0].marks[0]].loader not in process.endless
+            )
         moments = []
         for index, phase in enumerate(phases):
             if phase != "start-up":
@@ -99,6 +101,12 @@ class Timeline:
             if each.joined_in == index:
                 before = int(series.rest[max(index - 1, 0)])
                 yield replace(scene, phase=each.growth.phase, peak=min(before, scene.peak), forward=0, joins=site)
+
+    @property
+    def epochs(self) -> int:
+        """The rounds of the longest loop around others, which is what a script with no loader has for epochs."""
+        outer = [runs[0] for runs in self._sites.values() if len(runs) == 1 and is_outer(runs[0], self._sites)]
+        return max((run.steps for run in outer), default=1)
 
     def passes(self, place: int) -> float:
         """Over this loader, in the whole job."""

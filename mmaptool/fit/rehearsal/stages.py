@@ -39,7 +39,9 @@ class _Builder:
 
     def stage(self) -> Stage:
         scene = self.scene
-        name = _DOING.get(scene.phase) or ("reading " + self.reading.loader.name if self.reading else "between passes")
+        name = _DOING.get(scene.phase) or (
+            "reading " + self.reading.loader.name if self.reading else "doing other work"
+        )
         if scene.joins:
             name = f"joining what the loop at {self.job.measurement.growths[scene.joins].line} kept"
         peak = self._mean_peak()

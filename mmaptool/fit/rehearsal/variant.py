@@ -70,7 +70,8 @@ class Variant:
 
     @cached_property
     def script_epochs(self) -> float:
-        return max([1, *(each.passes for each in self.measurement.loaders if each.phase == "train")])
+        passes = [max(each.passes, 1) for each in self.measurement.loaders if each.phase == "train"]
+        return max(passes, default=self.measurement.epochs)
 
     @property
     def _more_epochs(self) -> float:
@@ -129,6 +130,8 @@ class Variant:
             steps *= self.data_scale
             ranks_run = len(self.measurement.loaders[growth.loader].surveys)
             steps *= ranks_run / self.ranks if ranks_run > 1 else 1
+        elif not (growth.is_outer or self.loaders):  # it cuts its own batches, so its steps are taken to be an epoch
+            steps *= self.data_scale
         spans_the_job = growth.lasts or (growth.loader is None and growth.runs == 1)
         return steps * max(growth.runs * self._more_epochs, 1) if spans_the_job and growth.phase != "other" else steps
 

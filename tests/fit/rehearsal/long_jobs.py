@@ -136,12 +136,109 @@ def needs_every_prediction():
     evaluate()
 
 
-def evaluates_by_the_clock():
-    began, val = time.time(), DataLoader(rows(8), 2)
+def evaluates_at_random():
+    val = DataLoader(rows(8), 2)
     for batch in DataLoader(rows(100_000)):
         step(batch)
-        if time.time() > began + 3600:
+        if random.Random(0).random() < 1e-4:
             print(list(val))
+
+
+class Config:
+    every = 1537
+
+
+def is_due(count, began):
+    """No number that says when is in sight of the loop."""
+    return {
+        "class": lambda: count % Config.every == 0,
+        "share": lambda: count == len(rows(50_000)) // 3,
+        "list": lambda: count in [30_011, 40_009],
+        "clock": lambda: time.time() > began + 600,
+    }[sys.argv[2]]()
+
+
+def evaluates_by_a_helper():
+    began = time.time()
+    for count in itertools.count(1):
+        step()
+        if is_due(count, began):
+            evaluate()
+        if count >= 50_000:
+            break
+    Path(f"stopped-at-{count}").touch()
+
+
+def keeps_now_and_then():
+    """100 snapshots of 8 MiB."""
+    snapshots = []
+    for count in range(1, 20_001):
+        step()
+        if count % 200 == 0:
+            snapshots.append(floats(8))
+
+
+def leaks_after_a_warm_up():
+    outputs = []
+    for count in range(5000):
+        step()
+        if count >= 1000:
+            outputs.append(floats(0.25))
+
+
+class Words(torch.utils.data.Dataset):
+    def __init__(self):
+        self.vocabulary = {}
+
+    def __len__(self):
+        return 3000
+
+    def __getitem__(self, index):
+        return self.vocabulary.setdefault(f"word {index}", len(self.vocabulary))
+
+
+def sizes_its_model_by_a_pass():
+    words = Words()
+    list(DataLoader(words, 10))
+    _embedding = floats(len(words.vocabulary) / 10)
+    step()
+
+
+def keeps_each_epoch():
+    """Three epochs over 100 rows, with no loader. It keeps 20 MiB of each epoch, and 0.1 MiB of each step until then."""
+    models = []
+    for _epoch in range(3):
+        outputs = []
+        for _row in range(100):
+            model(torch.ones(4)).backward()
+            outputs.append(floats(0.1))
+        models.append(floats(20))
+
+
+def is_compiled():
+    class Twice(torch.nn.Linear):
+        def forward(self, x):
+            for _ in range(2):
+                x = super().forward(x)
+            return x
+
+    compiled = torch.compile(Twice(4, 4), backend="eager", fullgraph=True)
+    for _ in range(3):
+        compiled(torch.ones(4)).sum().backward()
+
+
+def asks_for_cuda():
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.save(model.to(device).state_dict(), "model.pt")
+    model.load_state_dict(torch.load("model.pt", map_location=device))
+    scaler, noise = torch.amp.GradScaler(), torch.Generator(device)
+    for batch in DataLoader(rows(8), 2, pin_memory=True):
+        with torch.autocast("cuda"):
+            loss = model(batch.cuda(non_blocking=True) + torch.rand(4, device=device, generator=noise)).sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        torch.cuda.synchronize()
+    Path(device.type).touch()
 
 
 class Crops(torch.utils.data.Dataset):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import mmaptool
 from mmaptool.units import MiB
 from tests.fit.rehearsal.test_check import LAUNCH
 from tests.support import cli_json, linux_only, slow
@@ -30,6 +31,7 @@ def beyond_start_up(answer):
         slow("counts_through_epochs", "999-250000"),
         slow("accumulates_in_a_progress_bar", "49999"),
         slow("streams_for_so_many_steps", "80000"),
+        *(slow(f"evaluates_by_a_helper {kind}", "50000") for kind in ("class", "share", "list", "clock")),
     ],
 )
 def test_it_evaluates_on_its_schedule_and_ends_with_its_true_counts(tmp_path, job, end):
@@ -45,6 +47,9 @@ def test_it_evaluates_on_its_schedule_and_ends_with_its_true_counts(tmp_path, jo
         slow("keeps_through_the_epochs keeps", 1000),
         slow("keeps_through_the_epochs clears", 50),
         slow("fills_a_replay_buffer", 500),
+        slow("keeps_now_and_then", 800),
+        slow("leaks_after_a_warm_up", 1000),
+        slow("sizes_its_model_by_a_pass", 300),
         slow("saves_a_copy", 400),
         slow("needs_every_prediction 200", 300),
     ],
@@ -60,13 +65,33 @@ def test_what_is_kept_is_carried_to_its_true_length(tmp_path, job, mebibytes):
     ("job", "unseen"),
     [
         ("needs_every_prediction 30000", "after steps were skipped, the script failed (AssertionError: a prediction"),
-        ("evaluates_by_the_clock", "was never read"),
+        ("evaluates_at_random", "was never read"),
     ],
 )
 def test_what_did_not_run_is_listed_and_never_fits(tmp_path, job, unseen):
     answer = check(tmp_path, job)
     assert answer["verdict"] == "unknown"
     assert [unseen in each for each in answer["unseen"]] == [True]
+
+
+@pytest.mark.slow
+def test_a_short_run_with_no_loader_is_carried_to_more_epochs_and_data(tmp_path):
+    as_it_is = check(tmp_path, "keeps_each_epoch", "--save", "saved.json")["peak"]["ram"]
+    for keywords, more in (({"epochs": 30}, 27 * 20), ({"data_scale": 50}, 49 * 10)):
+        report = mmaptool.check(from_file=tmp_path / "saved.json", **keywords)
+        assert (report.peak.ram - as_it_is) / MiB == pytest.approx(more, rel=0.1)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_sees_none_of_the_stand_ins(tmp_path):
+    assert check(tmp_path, "is_compiled")["verdict"] == "fits"
+
+
+@pytest.mark.slow
+def test_the_cpu_stands_in_for_the_targets_gpu(tmp_path):
+    answer = check(tmp_path, "asks_for_cuda", "--gpu-memory", "16g")
+    assert answer["files"]["created"] == ["cuda", "model.pt"]
+    assert (answer["verdict"], [each["code"] for each in answer["findings"]]) == ("unknown", ["gpu-oom"])
 
 
 @pytest.mark.slow

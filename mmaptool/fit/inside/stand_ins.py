@@ -1,7 +1,7 @@
-"""Stand-ins for `range` and `enumerate`, by which a loop over epochs or steps can be followed and cut short.
+"""Stand-ins for `range`, `enumerate`, `itertools.count` and the clocks, by which a loop can be followed and cut short.
 
-They hide the built-in ones only in the user's modules and in those that are running a training loop. Anywhere but
-in the head of a `for`, `range(...)` still gives a real range.
+They hide the real ones only in the user's modules and in those that are running a training loop. Anywhere but in the
+head of a `for`, `range(...)` still gives a real range. The clocks are ahead by the time that skipped steps would take.
 """
 
 from __future__ import annotations
@@ -9,14 +9,17 @@ from __future__ import annotations
 import builtins
 import dis
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from . import frames
 
 _COMPILERS = ("numba", "triton", "taichi", "warp")  # they compile Python, and know only the real built-ins
+_MANY_BATCHES = 64  # a shorter list may be of settings to try, each of which must run
 _PLAIN = (list, tuple, str, dict, set, range)
 
 
@@ -67,37 +70,63 @@ class _FollowedRange:
         return self._follow(self._numbers)
 
 
-class StandIns:
-    """`follow` gives the iterator for a range. While the script is not `is_followed`, the built-ins do the work."""
+def counted_for_ever(count: int, step: int) -> Iterator[int]:
+    while True:
+        yield count
+        count += step
 
-    def __init__(self, follow: Callable[[range], Iterator[int]], is_followed: Callable[[], bool]) -> None:
+
+class StandIns:
+    """`follow` gives the iterator for a sequence. While the script is not `is_followed`, the real ones do the work."""
+
+    def __init__(
+        self,
+        follow: Callable[[Sequence[Any]], Iterator[Any]],
+        is_followed: Callable[[], bool],
+        ahead: Callable[[], float],
+    ) -> None:
         self._follow, self._is_followed = follow, is_followed
         self._modules_seen = 0
         self._has_tqdm = False
 
-        def is_in_a_for(caller: FrameType) -> bool:
+        def is_in_a_for() -> bool:
+            if not is_followed():
+                return False
+            caller = sys._getframe(2)
             # A model's own loops, as over its layers, are part of one step.
-            is_a_loop = caller.f_lasti in _iterated_calls(caller.f_code) and caller.f_code.co_name != "forward"
-            return is_a_loop and is_followed()
+            return caller.f_lasti in _iterated_calls(caller.f_code) and caller.f_code.co_name != "forward"
 
         class Range(metaclass=_LikeBuiltin):
             real = builtins.range
 
             def __new__(cls, *bounds: int) -> Any:
-                numbers = range(*bounds)
-                return follow(numbers) if is_in_a_for(sys._getframe(1)) else numbers
+                return follow(range(*bounds)) if is_in_a_for() else range(*bounds)
 
         class Enumerate(metaclass=_LikeBuiltin):
             real = builtins.enumerate
 
-            def __new__(cls, iterable: Iterable[Any], start: int = 0) -> Any:
-                if type(iterable) is range and is_in_a_for(sys._getframe(1)):
+            def __new__(cls, iterable: Any, start: int = 0) -> Any:
+                is_long = type(iterable) is range or (type(iterable) is list and len(iterable) >= _MANY_BATCHES)
+                if is_long and is_in_a_for():
                     return counted_items(follow(iterable), start)
                 if type(iterable) in _PLAIN or not is_followed():
                     return enumerate(iterable, start)
                 return counted_items(iter(iterable), start)
 
-        self._names = {"range": Range, "enumerate": Enumerate}
+        def count(start: int = 0, step: int = 1) -> Iterator[int]:
+            return counted_for_ever(start, step) if is_in_a_for() else itertools.count(start, step)
+
+        def moved_on(read: Callable[[], float]) -> Callable[[], float]:
+            return lambda: read() + ahead()
+
+        self._builtins = {"range": Range, "enumerate": Enumerate}
+        clocks = {name: moved_on(getattr(time, name)) for name in ("time", "monotonic", "perf_counter")}
+        # By the id of what each replaces, whether the script has imported the module or the function.
+        self._imports: dict[int, object] = {}
+        for module, functions in ((time, clocks), (itertools, {"count": count})):
+            copy = self._imports[id(module)] = ModuleType(module.__name__)
+            vars(copy).update(vars(module) | functions)
+            self._imports |= {id(getattr(module, name)): function for name, function in functions.items()}
 
     def put_in_place(self) -> None:
         """In the user's modules, and in the libraries whose code is running."""
@@ -108,7 +137,10 @@ class StandIns:
             scopes += [scope for scope in every if frames.is_users(scope.get("__file__") or "<frozen>")]
         for scope in scopes:
             if "range" not in scope and _package(scope) not in ("torch", "tqdm") and not _compiles(scope):
-                scope.update({name: stand_in for name, stand_in in self._names.items() if name not in scope})
+                scope.update({name: stand_in for name, stand_in in self._builtins.items() if name not in scope})
+            if scope.get("range") is self._builtins["range"] and frames.is_users(scope.get("__file__") or "<string>"):
+                imported = {name: id(each) for name, each in list(scope.items()) if id(each) in self._imports}
+                scope.update({name: self._imports[real] for name, real in imported.items()})
         if "tqdm.std" in sys.modules and not self._has_tqdm:
             self._has_tqdm = True
             self._follow_tqdm(sys.modules["tqdm.std"].tqdm)

@@ -1,0 +1,86 @@
+"""The steps of one run of a loop at which the script does something else, and which must therefore really run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from . import counters, memory
+from .schedules import Probe, Schedule, Test
+
+_KEEPS = 2**20  # bytes; a recurring step that leaves this much behind is visited again
+_MOST_VISITS = 5
+
+
+@dataclass
+class Recurring:
+    """Something that is done every so many periods. `kept` has what each visit of it left behind."""
+
+    periods: float
+    kept: list[int] = field(default_factory=list)
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.kept) and (self.kept[-1] < _KEEPS or len(self.kept) >= _MOST_VISITS)
+
+    @property
+    def leaks(self) -> bool:
+        return len(self.kept) >= _MOST_VISITS and self.kept[-1] >= _KEEPS
+
+
+Visits = dict[Test, Recurring]
+
+
+class Milestones:
+    """Positions are counted in periods of the loop, with those that were skipped."""
+
+    def __init__(self, visits: Visits) -> None:
+        self._visits = visits
+        self._due: dict[Test, int] = {}
+        self._before: dict[Test, int] = {}  # the memory in use as each visit began
+        self._schedule: Schedule | None = None
+        self._probed_at = 0
+
+    def probe(self, numbers: Mapping[str, counters.Number], rates: Mapping[str, int], position: int) -> None:
+        """Put probes in place of the counters, for the period that begins now."""
+        self._schedule, self._probed_at = Schedule(), position
+        paths = rates.keys() & numbers.keys()
+        counters.write(numbers, {path: self.probing(numbers[path].value, rates[path]) for path in paths})
+
+    def probing(self, value: int, rate: int) -> int:
+        """The value itself, unless this is a period of probing."""
+        return Probe(value, {self._schedule: rate}) if self._schedule else value
+
+    def stop_probing(self, numbers: Mapping[str, counters.Number], rates: Mapping[str, int]) -> bool:
+        """Take in what the probes have noted, and say whether there were any."""
+        schedule, self._schedule = self._schedule, None
+        if not schedule:
+            return False
+        schedule.is_open = False
+        counters.write(numbers, {path: numbers[path].value for path in rates.keys() & numbers.keys()})
+        for test, (periods, every) in schedule.due.items():
+            is_recurring = test.modulus > 0
+            if is_recurring and self._visits.setdefault(test, Recurring(every)).is_known:
+                continue
+            if not is_recurring or every > 2:  # what comes in every other step has been seen
+                self._due.setdefault(test, self._probed_at + periods)
+        return True
+
+    def periods_to_next(self, position: int) -> float:
+        """Skipping stops one period short of a milestone, as the script may test `step + 1`."""
+        for test, due in list(self._due.items()):
+            if due - 1 <= position <= due:
+                self._before.setdefault(test, memory.in_use())
+            elif position > due:
+                self._complete(test, due)
+        return min((max(due - 1 - position, 0) for due in self._due.values()), default=math.inf)
+
+    def _complete(self, test: Test, due: int) -> None:
+        del self._due[test]
+        before, recurring = self._before.pop(test, None), self._visits.get(test)
+        if recurring:
+            if before is not None:
+                recurring.kept.append(memory.in_use() - before)
+            if not recurring.is_known:
+                self._due[test] = due + max(round(recurring.periods), 1)
