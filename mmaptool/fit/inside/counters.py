@@ -71,7 +71,7 @@ def read() -> dict[str, Number]:
 def _running_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        is_ours = frame.f_globals.get("__package__") == __package__ and not frame.f_code.co_name.startswith("counted_")
+        is_ours = frame.f_globals.get("__package__") == __package__ and frame.f_code.co_name != "counted_items"
         if not (is_ours or frames.is_python_itself(frame.f_code.co_filename) or frames.package_of(frame) == "torch"):
             yield frame
         frame = frame.f_back

@@ -20,6 +20,7 @@ from . import child
 DETAILED = sys.platform == "linux"
 _SIZE = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
 _HEAP = re.compile(rb"\[heap\]\nSize:\s+(\d+).*?\nRss:\s+(\d+)", re.DOTALL)
+_is_paused = False
 
 
 def status(pid: int | str = "self") -> dict[str, int]:
@@ -91,13 +92,23 @@ def trim() -> None:
 @contextmanager
 def collections_paused() -> Iterator[None]:
     """While we make many objects. They could bring on a full collection, which writes to pages that workers share."""
+    global _is_paused
     was_enabled = gc.isenabled()
+    _is_paused |= was_enabled
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
-            gc.enable()
+            resume_collections()
+
+
+def resume_collections() -> None:
+    """A worker that is forked during a pause calls this, to collect as the script's own workers would."""
+    global _is_paused
+    if _is_paused:
+        _is_paused = False
+        gc.enable()
 
 
 class _MallocCounts(ctypes.Structure):

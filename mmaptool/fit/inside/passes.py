@@ -55,6 +55,7 @@ class Pass:
         self._snapshot: memory.IdleFork | None = None
         self._inherited: list[Served] = []
         self._loop: Loop | None = None
+        self._end: int | None = None
         self._reset(loader)
 
     def _reset(self, loader: Any) -> None:
@@ -144,7 +145,7 @@ class Pass:
         surveyor, survey = known.surveyor, known.surveyor.survey
         known.passes += 1
         self._known, self._number = known, known.passes
-        self._end: int | None = survey.batches if survey.is_stream else length_of(sampler_of(loader)) or survey.batches
+        self._end = survey.batches if survey.is_stream else length_of(sampler_of(loader)) or survey.batches
         self._keys_are_used = not survey.is_stream
         self._keys: Iterator[Any] = itertools.repeat(None)
         if not survey.is_stream:
@@ -232,7 +233,9 @@ class Pass:
     def end_workers(self) -> None:
         self._rehearsal.meter.passes.discard(self)
         if self._known and self._snapshot:
-            child.emit(stale=[self._known.place, self._snapshot.close(sibling=self._feeder and self._feeder.pid)])
+            child.emit(
+                stale=[self._known.place, self._snapshot.close(sibling=self._feeder.pid if self._feeder else None)]
+            )
         if self._known and self._feeder and self._feeder is not self._known.feeder:
             self._feeder.close()
         for each in self._inherited:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 import multiprocessing
 import os
 import sys
@@ -20,6 +20,7 @@ from .loaders import Loaders
 from .loops import Loop, Loops
 from .meter import Meter
 from .records import Work
+from .stand_ins import FOR_EVER
 
 _LARGE_ARRAY = 2**20
 
@@ -89,28 +90,39 @@ class Session:
     def follow(self, numbers: Sequence[Any]) -> Iterator[Any]:
         """Iterate over a range or a list. It counts as a loop once a step of it runs a model or ends a pass."""
         meter, start = self.meter, self.loops.now()
-        rest, before = iter(numbers), meter.model_calls + meter.passes_ended
-        for count, number in enumerate(rest):
+        before = meter.model_calls + meter.passes_ended
+        for ran, number in enumerate(numbers):
             yield number
             if meter.model_calls + meter.passes_ended != before and self.is_here():
-                loop = Loop(start, rest.__length_hint__, lambda steps: _pass_over(rest, steps), ran=count)  # type: ignore[attr-defined]
-                yield from self._followed(loop, rest, numbers.step if isinstance(numbers, range) else 0)
+                yield from self._followed(numbers, Loop(start, ran=ran))
+                return
 
-    def _followed(self, loop: Loop, rest: Iterator[Any], stride: int) -> Iterator[Any]:
+    def _followed(self, numbers: Sequence[Any], loop: Loop) -> Iterator[Any]:
+        """The rest of the sequence, from the end of the step in which it became a loop."""
+        index, stride = loop.ran + 1, numbers.step if isinstance(numbers, range) else 0
+        is_endless = isinstance(numbers, range) and numbers.stop == FOR_EVER
+
+        def skip(steps: int) -> None:
+            nonlocal index
+            index += steps
+
+        loop.left, loop.skip = lambda: math.inf if is_endless else max(len(numbers) - index, 0), skip
         with self.own_work():
             self.begin()
             site = self.loops.site("range")
+            self.loops.enter(loop, site)
         try:
             while True:
                 with self.own_work():
-                    if loop not in self.loops.running:
+                    if loop not in self.loops.running:  # it is in a generator, which another loop draws from
                         self.loops.enter(loop, site)
                     self.loops.go_round(loop)
                 if not loop.left():
                     return
-                yield loop.pacer.milestones.probing(next(rest), stride * site.period) if stride else next(rest)
+                item, index = numbers[index], index + 1
+                yield loop.pacer.milestones.probing(item, stride * site.period) if stride else item
         finally:
-            if self.is_here() and hasattr(loop, "site"):
+            if self.is_here():
                 self.loops.end(loop)
 
     @contextmanager
@@ -177,7 +189,3 @@ class Session:
                 stream.flush()
         child.emit(**why)
         child.await_end()
-
-
-def _pass_over(numbers: Iterator[Any], count: int) -> None:
-    next(itertools.islice(numbers, count, count), None)

@@ -20,6 +20,7 @@ from . import frames
 
 _COMPILERS = ("numba", "triton", "taichi", "warp")  # they compile Python, and know only the real built-ins
 _MANY_BATCHES = 64  # a shorter list may be of settings to try, each of which must run
+FOR_EVER = 2**62
 _PLAIN = (list, tuple, str, dict, set, range)
 
 
@@ -70,12 +71,6 @@ class _FollowedRange:
         return self._follow(self._numbers)
 
 
-def counted_for_ever(count: int, step: int) -> Iterator[int]:
-    while True:
-        yield count
-        count += step
-
-
 class StandIns:
     """`follow` gives the iterator for a sequence. While the script is not `is_followed`, the real ones do the work."""
 
@@ -114,7 +109,8 @@ class StandIns:
                 return counted_items(iter(iterable), start)
 
         def count(start: int = 0, step: int = 1) -> Iterator[int]:
-            return counted_for_ever(start, step) if is_in_a_for() else itertools.count(start, step)
+            is_plain = type(start) is int and type(step) is int and start >= 0 and step > 0
+            return follow(range(start, FOR_EVER, step)) if is_plain and is_in_a_for() else itertools.count(start, step)
 
         def moved_on(read: Callable[[], float]) -> Callable[[], float]:
             return lambda: read() + ahead()

@@ -260,6 +260,7 @@ def _become_worker(source: WorkerInputs) -> None:
 
     global is_worker
     is_worker = True
+    memory.resume_collections()
     if sys.platform != "win32":
         import resource
 

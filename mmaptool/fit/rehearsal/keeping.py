@@ -198,12 +198,15 @@ def _take_out(series: Series, growth: Growth, runs: list[LoopRun], stretches: Se
         later - earlier >= rate * run.ran / 2
         for (earlier, later), run in zip(itertools.pairwise(starts), runs, strict=False)
     ]
+    # Between two runs, a fall by just what the first has kept shows that a rise has some other cause.
+    falls = -np.diff(level[runs[0].last : runs[1].marks[0] + 1]) if rises else np.zeros(0)
+    is_dropped = bool(np.any(abs(falls / (rate * runs[0].ran) - 1) < 0.1))
     kept = np.zeros(count)
     alive = np.zeros(count, bool)
     for run, following in itertools.zip_longest(runs, runs[1:]):
         end = following.first if following else count
         freed = np.flatnonzero(level[run.last + 1 : end] < level[run.last] - rate * run.ran / 2)
-        growth.lasts = all(rises) if rises else not len(freed)
+        growth.lasts = all(rises) and not is_dropped if rises else not len(freed)
         if growth.lasts:
             end = count
         elif len(freed):

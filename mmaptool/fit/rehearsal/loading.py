@@ -208,9 +208,9 @@ class Loading:
         batches = busy if self.is_wary and self.loader.spread > _RARE else self.in_a_row(busy)
         collating = int(batches * self.scale * (survey.busy + survey.piped)) if is_at_work else 0
         if not self.is_wary:  # all workers are busy at once only while the loop waits for them, and holds no batch
-            collating = max(collating - sum(self.parts) * in_use * self.in_a_row(busy) // busy, 0)
-        yield Use("samples being collated", int(collating) + (survey.spike if is_at_work else 0))
-        yield Use("holes in the workers' heaps", max(busy * self.holes - int(collating), 0))
+            collating = max(collating - int(sum(self.parts) * in_use * self.in_a_row(busy) / busy), 0)
+        yield Use("samples being collated", collating + (survey.spike if is_at_work else 0))
+        yield Use("holes in the workers' heaps", max(busy * self.holes - collating, 0))
 
     def lasting_uses(self, whose: str) -> Iterator[Use]:
         """What reading leaves in each process that reads. Without workers, it stays after the pass is over."""

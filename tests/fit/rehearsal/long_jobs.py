@@ -205,13 +205,13 @@ def sizes_its_model_by_a_pass():
 
 
 def keeps_each_epoch():
-    """Three epochs over 100 rows, with no loader. It keeps 20 MiB of each epoch, and 0.1 MiB of each step until then."""
+    """Three epochs over 100 rows, with no loader. It keeps 20 MiB of each, and 0.03 MiB a step within one."""
     models = []
     for _epoch in range(3):
         outputs = []
         for _row in range(100):
             model(torch.ones(4)).backward()
-            outputs.append(floats(0.1))
+            outputs.append(floats(0.03))
         models.append(floats(20))
 
 

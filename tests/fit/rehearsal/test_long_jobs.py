@@ -77,7 +77,7 @@ def test_what_did_not_run_is_listed_and_never_fits(tmp_path, job, unseen):
 @pytest.mark.slow
 def test_a_short_run_with_no_loader_is_carried_to_more_epochs_and_data(tmp_path):
     as_it_is = check(tmp_path, "keeps_each_epoch", "--save", "saved.json")["peak"]["ram"]
-    for keywords, more in (({"epochs": 30}, 27 * 20), ({"data_scale": 50}, 49 * 10)):
+    for keywords, more in (({"epochs": 30}, 27 * 20), ({"data_scale": 50}, 49 * 3)):
         report = mmaptool.check(from_file=tmp_path / "saved.json", **keywords)
         assert (report.peak.ram - as_it_is) / MiB == pytest.approx(more, rel=0.1)
 
