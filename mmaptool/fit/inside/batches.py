@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import io
 import mmap
 import os
@@ -26,11 +27,19 @@ def is_strided(leaf: object) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested
 
 
+@functools.cache
+def _libc() -> Any:
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def new_shared(size: int, *, device: object = None) -> Any:
     """In place of torch's allocation in /dev/shm: the same kind of storage, in a memfd, which has no such limit."""
     if not size:
         return torch.UntypedStorage(0)
-    with open(os.memfd_create("mmaptool-batch"), "wb", buffering=0) as file:
+    descriptor = _libc().memfd_create(b"mmaptool-batch", 1)  # MFD_CLOEXEC; conda's Pythons lack os.memfd_create
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb", buffering=0) as file:
         file.truncate(size)
         return torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
 
