@@ -128,6 +128,8 @@ class _Hooks:
             if not self._is_between_models():
                 return call(module, *arguments, **keywords)
             is_learning = torch.is_grad_enabled() and getattr(module, "training", False)
+            if self.session.clock.skipped and not is_learning:
+                self.session.rollouts.note_call(module, self.session.meter.stretches)
             with self.session.running_model("forward" if is_learning else "evaluate"):
                 return call(module, *arguments, **keywords)
 

@@ -20,6 +20,7 @@ from .loaders import Loaders
 from .loops import Loop, Loops
 from .meter import Meter
 from .records import Work
+from .rollouts import Rollouts
 from .stand_ins import FOR_EVER
 
 _LARGE_ARRAY = 2**20
@@ -38,6 +39,7 @@ class Session:
         self.loops = Loops(self.meter, self.clock, whole=task["whole"], evaluates_whole=task["full"])
         self.loaders = Loaders(task, self.clock, lambda: {each.state().place for each in self.meter.passes})
         self.meter.held = self.loaders.held
+        self.rollouts = Rollouts()
         self.thread = _Thread()
         self._lock = threading.RLock()
         self._has_begun = self._is_over = False

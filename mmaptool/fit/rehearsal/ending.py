@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from dataclasses import replace
@@ -23,6 +24,7 @@ from mmaptool.machine.system.facts import Host
 _FRAME = re.compile(r'^ *File "(?P<file>[^"]+)", line \d+, in .*(?:\n {4}[^ ^~].*)?', re.MULTILINE)
 _NOT_THEIRS = re.compile(r"^<|[/\\](?:mmaptool|(?:site|dist)-packages)[/\\]|[/\\]lib[/\\](?:python|multiproc)", re.I)
 _MOST_LOOPS_NAMED = 4
+_LONGEST_WAIT = 3600  # seconds
 
 
 def skips_of(recorder: Recorder) -> list[Skip]:
@@ -64,19 +66,25 @@ def note_what_did_not_run(measurement: Measurement, run: Run, recorder: Recorder
         )
         if not all(skip.trains for skip in skips):
             measurement.remedies.append("if it needs every batch of an evaluation, run those whole with --full")
+        measurement.remedies.append(_running_whole(skips))
     elif not has_begun or not (measurement.loaders or any(scene.phase != "other" for scene in measurement.scenes[1:])):
         raise _nothing_to_judge(recorder)
     else:
-        _note_what_skipping_hid(measurement, skips)
+        _note_what_skipping_hid(measurement, skips, recorder.rollout)
     steps = Counter[str]()
     for skip in skips:
         steps[skip.line or "a library"] += skip.steps
     measurement.skipped = [f"{count:,} at {line}" for line, count in steps.most_common(_MOST_LOOPS_NAMED)]
 
 
-def _note_what_skipping_hid(measurement: Measurement, skips: list[Skip]) -> None:
+def _note_what_skipping_hid(measurement: Measurement, skips: list[Skip], rollout: str | None) -> None:
     if not any(skip.trains for skip in skips):
         return
+    if rollout is not None:
+        measurement.unseen.append(
+            f"the loop around {rollout} keeps something of each step, and a trained model may take it further"
+        )
+        measurement.remedies.append(_running_whole([skip for skip in skips if skip.trains]))
     for loader in measurement.loaders:
         if loader.phase is None:
             survey = loader.surveys[0]
@@ -85,6 +93,14 @@ def _note_what_skipping_hid(measurement: Measurement, skips: list[Skip]) -> None
             )
     if measurement.model.optimizers and not measurement.model.updates:
         measurement.unseen.append("the optimizer took no step, so its state is not counted")
+
+
+def _running_whole(skips: list[Skip]) -> str:
+    """Half of the time that is allowed may go to steps that a first attempt skipped."""
+    seconds = 3 * sum(math.ceil(skip.seconds) for skip in skips)
+    if not 0 < seconds <= _LONGEST_WAIT:
+        return "measure the real job, with `mmaptool watch`"
+    return f"let the skipped steps run, with --timeout {max(math.ceil(seconds / 100) * 100, 300)}"
 
 
 def _nothing_to_judge(recorder: Recorder) -> MmaptoolError:

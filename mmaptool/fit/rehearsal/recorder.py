@@ -67,6 +67,7 @@ class Recorder(Observer):
     forks: dict[int, int] = field(default_factory=dict)  # the script's own, with their parents
     out_of_time: str | None = None  # the line at which the script was, if that is known
     doing: str = "starting up"
+    rollout: str | None = None  # the line of a loop whose length may hang on what the model has learnt
     asks_for_cores: bool = False
     is_bare: bool = False  # `dry-run --dataset` was given a Dataset, and no DataLoader
     _deadlines: dict[int, float] = field(default_factory=dict)
@@ -102,6 +103,8 @@ class Recorder(Observer):
             self._show(event["step"])
         elif "asks_for_cores" in event:
             self.asks_for_cores = True
+        elif "rollout" in event:
+            self.rollout = event["rollout"]
         elif "is_bare" in event:
             self.is_bare = event["is_bare"]
         elif event:

@@ -16,6 +16,7 @@ from mmaptool.errors import MmaptoolError, UsageError
 from mmaptool.files.urls import scrub
 from mmaptool.fit.containment.permissions import Permissions
 from mmaptool.fit.containment.refusals import refusal
+from mmaptool.fit.inside.records import Skip
 from mmaptool.fit.rehearsal import ending
 from mmaptool.fit.rehearsal.assembly import assemble
 from mmaptool.fit.rehearsal.measurement import Measurement
@@ -45,6 +46,7 @@ class Attempt:
     full: bool = False
     whole: tuple[str, ...] = ()  # the loops that must not skip
     seconds: float = _SECONDS
+    affordable: float = _AFFORDABLE
     difference: str = field(default="", compare=False)  # from the attempt before
 
     def task(self) -> dict[str, Any]:
@@ -67,7 +69,7 @@ def rehearse(
     if program is None:
         raise UsageError(f"cannot run {command[0]!r}", "give a program and its arguments: -- python train.py")
     if attempt.full or timeout is not None:
-        attempt = replace(attempt, seconds=math.inf)
+        attempt = replace(attempt, seconds=math.inf, affordable=max(_AFFORDABLE, (timeout or 0) / 2))
     limit = timeout if timeout is not None else math.inf if attempt.full else DEFAULT_TIMEOUT
     tried: list[tuple[Attempt, Run, Recorder]] = []
     retry: Attempt | None = attempt
@@ -90,8 +92,15 @@ def rehearse(
 
 def _next_attempt(attempt: Attempt, run: Run, recorder: Recorder, here: Host) -> Attempt | None:
     """One that may get further. Raises where only the user can allow that."""
-    if run.finished or ending.is_out_of_time(run, recorder):
+    if ending.is_out_of_time(run, recorder):
         return None
+    if run.finished:
+        is_wanted = recorder.rollout is not None and not attempt.whole
+        return (
+            _with_whole_loops(attempt, [skip for skip in ending.skips_of(recorder) if skip.trains])
+            if is_wanted
+            else None
+        )
     refused = refusal(run, attempt.permissions)
     if refused and refused.retry:
         return replace(attempt, permissions=refused.retry, difference="with its writes led elsewhere")
@@ -104,20 +113,25 @@ def _next_attempt(attempt: Attempt, run: Run, recorder: Recorder, here: Host) ->
     if attempt.stands_in_for_gpus and not ending.skips_of(recorder):  # the stand-in may be to blame
         return replace(attempt, stands_in_for_gpus=0, difference="with no GPU in sight")
     # A script that needs every step, as to fill a column with predictions, fails once some are skipped.
+    return _with_whole_loops(attempt, ending.skips_of(recorder))
+
+
+def _with_whole_loops(attempt: Attempt, skips: Sequence[Skip]) -> Attempt | None:
+    """As many of the loops that skipped as can be afforded: those that evaluate first, and then the quickest."""
     costs = Counter[str]()
-    for skip in ending.skips_of(recorder):
+    for skip in skips:
         costs[skip.site] += math.ceil(skip.seconds)
-    trains = {skip.site: skip.trains for skip in ending.skips_of(recorder)}
+    trains = {skip.site: skip.trains for skip in skips}
     whole, spent = [], 0
     for site in sorted(costs, key=lambda site: (trains[site], costs[site])):
-        if spent + costs[site] <= _AFFORDABLE:
+        if spent + costs[site] <= attempt.affordable:
             whole.append(site)
             spent += costs[site]
-    if whole:
-        return replace(
-            attempt, whole=tuple(whole), seconds=attempt.seconds + 2 * spent, difference="with fewer steps skipped"
-        )
-    return None
+    if not whole:
+        return None
+    return replace(
+        attempt, whole=tuple(whole), seconds=attempt.seconds + 2 * spent, difference="with fewer steps skipped"
+    )
 
 
 def _describe(measurement: Measurement, command: Sequence[str], attempt: Attempt, run: Run, here: Host) -> None:

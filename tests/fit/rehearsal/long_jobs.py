@@ -144,6 +144,19 @@ def evaluates_at_random():
             print(list(val))
 
 
+def records_an_episode():
+    """The longer it has trained, the longer the episode lasts: 300 frames of 1 MiB in the end."""
+    learnt = []
+    for _ in range(int(sys.argv[2])):
+        step()
+        learnt.append(None)
+    frames = []
+    with torch.no_grad():
+        while len(frames) < min(len(learnt), 300):
+            model(torch.ones(4))
+            frames.append(floats(1))
+
+
 class Config:
     every = 1537
 

@@ -50,6 +50,7 @@ def test_it_evaluates_on_its_schedule_and_ends_with_its_true_counts(tmp_path, jo
         slow("keeps_now_and_then", 800),
         slow("leaks_after_a_warm_up", 1000),
         slow("sizes_its_model_by_a_pass", 300),
+        slow("records_an_episode 300", 300),
         slow("saves_a_copy", 400),
         slow("needs_every_prediction 200", 300),
     ],
@@ -66,6 +67,7 @@ def test_what_is_kept_is_carried_to_its_true_length(tmp_path, job, mebibytes):
     [
         ("needs_every_prediction 30000", "after steps were skipped, the script failed (AssertionError: a prediction"),
         ("evaluates_at_random", "was never read"),
+        ("records_an_episode 30000", "a trained model may take it further"),
     ],
 )
 def test_what_did_not_run_is_listed_and_never_fits(tmp_path, job, unseen):

@@ -1,0 +1,33 @@
+"""Notices a loop that keeps something of each step, and whose length may hang on what the model has learnt.
+
+An agent's episode is one. A model whose training was mostly skipped ends it early, so what it keeps in the real job
+cannot be told from the rehearsal.
+"""
+
+from __future__ import annotations
+
+from . import child, frames, memory, trainers
+
+_RISE, _RISES_IN_A_ROW = 2**16, 5
+
+
+class Rollouts:
+    """Such a loop shows as one module that is called again and again within a single stretch."""
+
+    def __init__(self) -> None:
+        self._last_call: tuple[int, int] | None = None
+        self._memory: int | None = None
+        self._rises = 0
+        self._has_reported = False
+
+    def note_call(self, module: object, stretch: int) -> None:
+        is_again, self._last_call = self._last_call == (id(module), stretch), (id(module), stretch)
+        if self._has_reported or not is_again:
+            self._memory, self._rises = None, 0
+            return
+        earlier, self._memory = self._memory, memory.in_use()
+        self._rises = self._rises + 1 if earlier is not None and self._memory > earlier + _RISE else 0
+        # transformers' generate() stops at a greatest length, which an untrained model is the likelier to reach.
+        if self._rises >= _RISES_IN_A_ROW and not trainers.is_in_transformers():
+            self._has_reported = True
+            child.emit(rollout=frames.users_line())
