@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import deque
 from dataclasses import dataclass, field
 
 from . import counters, memory
@@ -23,7 +25,7 @@ _READINGS = 3  # of the script's numbers: a counter rises by the same amount twi
 _SHORT = 8  # a loop of so few steps is part of one step, as in gradient accumulation, and always runs whole
 _STEPS_AT_A_MILESTONE = 3
 _UNKNOWN_REPEATS = 20
-_GROWTH, _NEW_GROWTH = 2**20, 2**15  # bytes: since the loop was hurried, and in one step beyond what is usual
+_GROWTH, _NEW_GROWTH = 2**12, 2**15  # bytes in one period: at all, and beyond what is usual
 _SLOW_STEP = 0.05  # seconds, beside which reading the numbers costs nothing
 
 
@@ -62,6 +64,7 @@ class Pacer:
         self._last_asked: float | None = None  # how far to skip
         self._written: dict[str, int] = {}  # to the counters, at the last skip
         self._memory_since_skip: list[int] = []
+        self._memory_when_measured: deque[int] = deque(maxlen=_MEASURED_STEPS - 2)
 
     def should_hurry(self, ran: int, left: float, *, repeats: float, is_outer: bool, has_model: bool) -> bool:
         """`left` steps are to come, and the loops around this one will go round `repeats` more times."""
@@ -92,7 +95,11 @@ class Pacer:
 
     @property
     def has_grown(self) -> bool:
-        return memory.in_use() > self._memory_when_hurried + _GROWTH
+        """Whether memory rose in each of the last periods that were measured."""
+        levels = self._memory_when_measured
+        return len(levels) > _READINGS and all(
+            later > earlier + _GROWTH for earlier, later in itertools.pairwise(levels)
+        )
 
     def read_numbers(self, ran: int) -> None:
         """Learn the loop's counters, unless they are known or the loop is too quick to need them."""
@@ -116,6 +123,7 @@ class Pacer:
         assert self._first
         if self._last_asked is not None:
             return True
+        self._memory_when_measured.append(memory.in_use())
         if ran <= self.site.longest_run:
             return False
         elapsed = self._clock.now() - self._first[0]
