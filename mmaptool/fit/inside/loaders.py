@@ -22,6 +22,7 @@ from .survey import Budget, Surveyor
 from .worker import Worker, WorkerError
 
 _FIRST_SURVEYS, _LATER_SURVEY = 12.0, 3.0  # seconds: for all that were made before the first batch, and for each other
+_OWN_SHARE = 0.6  # of that time, for the loader that the script is about to read
 _MOST_AT_A_LINE = 4  # where a line makes a loader of other data each time, the later ones are taken to be alike
 
 
@@ -97,11 +98,14 @@ class Loaders:
         if not (known.surveyor or is_changed):
             known = self._made_again(known, loader) or known
         waiting = [each for each in self.known if not (each.surveyor or each.is_unreadable or each is known)]
-        waiting = [each for each in waiting if each.loader() is not None and not self._made_again(each, each.loader())]
+        for other in waiting:
+            if other.loader() is not None:
+                self._made_again(other, other.loader())
+        waiting = [each for each in waiting if each in self.known and each.loader() is not None]
         seconds = _LATER_SURVEY * (1 + len(waiting)) if self._has_surveyed else _FIRST_SURVEYS
         ends = time.time() + self._clock.allow(seconds)
         if not known.surveyor:
-            known = self._survey(known, loader, (ends - time.time()) * (0.6 if waiting else 1))
+            known = self._survey(known, loader, (ends - time.time()) * (_OWN_SHARE if waiting else 1))
         for count, other in enumerate(waiting):
             try:
                 self._survey(other, other.loader(), (ends - time.time()) / (len(waiting) - count))
@@ -138,7 +142,7 @@ class Loaders:
         return earlier
 
     def _survey(self, known: KnownLoader, loader: Any, seconds: float) -> KnownLoader:
-        """Return the loader as which it is known from now on."""
+        """Return this loader, or an earlier one if the survey shows that it only repeats that."""
         survey = self._describe(known, loader)
         child.step(f"reading {survey.dataset}")
 
@@ -160,7 +164,8 @@ class Loaders:
         for earlier in self._alike(known, loader):
             assert earlier.surveyor
             found = earlier.surveyor.survey
-            if _is_like(earlier, loader) and 0.9 * found.batch_bytes <= survey.batch_bytes <= 1.02 * found.batch_bytes:
+            is_no_larger = 0.9 * found.batch_bytes <= survey.batch_bytes <= 1.02 * found.batch_bytes
+            if is_no_larger and _is_like(earlier, loader):
                 earlier.repeats += 1
                 return self._merge(known, earlier)
         survey.shm_files = max(shm_files.loose_size() - in_shm, 0)
@@ -202,13 +207,14 @@ class Loaders:
         return str(chosen or self._task["start_method"] or default)
 
     def held(self) -> list[Held]:
+        """What is still alive of the batches that each loader has served."""
+        found = []
         for known in self.known:
-            known.served = [each for each in known.served if each.is_held or each.forks]
-        return [
-            Held(known.place, len(tensors), sum(each.size for each in tensors), sum(each.share for each in tensors))
-            for known in self.known
-            if (tensors := known.served)
-        ]
+            tensors = known.served = [each for each in known.served if each.is_held or each.forks]
+            if tensors:
+                size, batches = sum(each.size for each in tensors), sum(each.share for each in tensors)
+                found.append(Held(known.place, len(tensors), size, batches))
+        return found
 
 
 def _is_like(known: KnownLoader, loader: Any) -> bool:

@@ -30,7 +30,9 @@ DEFAULT_TIMEOUT = 300.0
 _RUN_MODULE = """\
 import sys
 home, module = sys.argv.pop(), sys.argv.pop()
-sys.path[:] = [home] * (home not in sys.path) + [folder for folder in sys.path if folder]
+sys.path[:] = [folder for folder in sys.path if folder]
+if home not in sys.path:
+    sys.path.insert(0, home)
 import runpy
 runpy.run_module(module, run_name="__main__", alter_sys=True)
 """
