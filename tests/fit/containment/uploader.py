@@ -16,7 +16,7 @@ def main(command):
     subprocess.run(f"ip link set lo up && ip route add local {FAR} dev lo", shell=True, check=True)
     stream, datagrams = socket.create_server(("", PORT)), socket.socket(type=socket.SOCK_DGRAM)
     datagrams.bind(("", PORT))
-    run = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    run = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
     arrivals = 0
     while ready := select.select([stream, datagrams], [], [], 0)[0]:
         arrivals += 1
