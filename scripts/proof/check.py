@@ -172,7 +172,7 @@ def summarise(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="only these scenarios")
-    parser.add_argument("--set", choices=SETS, default="held-out")
+    parser.add_argument("--set", choices=SETS, default="proved")
     parser.add_argument("--results", type=Path, required=True, help="keep every run in this file, and carry on from it")
     parser.add_argument("--runner", help="runs its last argument as root in a throwaway machine with cgroup v2")
     parser.add_argument("--prefix", type=shlex.split, default=[], help="words to put before each command run here")
