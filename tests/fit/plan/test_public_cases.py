@@ -19,7 +19,8 @@ TENSOR = {"shape": "2**30,25", "dtype": "float32", "workers": 4, "batch_size": 2
 def test_a_tensor_over_half_of_ram_cannot_be_shared_but_a_shared_array_can(host, code, layout):
     report = plan(**TENSOR, layout=layout, host=host)
     assert (report.verdict, problems(report)[0]) == ("fails", code)
-    assert "shared_array" in report.findings[0].fixes[0].text
+    cure = "shared_tensor" if layout == "torch-shm" else "shared_array"
+    assert cure in report.findings[0].fixes[0].text
     assert report.alternatives["shared-array"] == report.alternatives["mmaptool"] == "fits"
     assert plan(**TENSOR, layout="shared-array", host=host).verdict == "fits"
 

@@ -78,19 +78,21 @@ def test_what_a_real_run_would_touch_is_listed(rehearse, script, created, change
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("script", "true_peak"),
+    ("script", "true_peaks"),
     [
-        ("validation_is_larger.py", 1602),
-        ("oversampled_leak.py", 1233),
-        ("loss_keeps_its_graph.py", 681),
-        ("no_dataloader.py", 225),
-        ("loader_made_to_evaluate.py", 150),
+        # The lowest and the highest of 16 real runs: how many 20 MiB blocks the heap keeps is chance.
+        ("validation_is_larger.py", [1544, 1797]),
+        ("oversampled_leak.py", [1233]),
+        ("loss_keeps_its_graph.py", [681]),
+        ("no_dataloader.py", [225]),
+        ("loader_made_to_evaluate.py", [150]),
     ],
 )
-def test_the_peak_is_that_of_a_real_run(rehearse, script, true_peak):
+def test_the_peak_is_that_of_a_real_run(rehearse, script, true_peaks):
     judge = rehearse(script)
-    assert judge().peak.ram == pytest.approx(true_peak * MiB, rel=0.1)
-    assert [judge(memory=int(true_peak * MiB * factor)).verdict for factor in (0.8, 1.3)] == ["fails", "fits"]
+    low, high = min(true_peaks) * MiB, max(true_peaks) * MiB
+    assert 0.9 * low <= judge().peak.ram <= 1.1 * high
+    assert [judge(memory=int(memory)).verdict for memory in (0.8 * low, 1.3 * high)] == ["fails", "fits"]
 
 
 @pytest.mark.slow
