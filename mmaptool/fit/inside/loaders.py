@@ -117,8 +117,8 @@ class Loaders:
     def _succeed(self, known: KnownLoader, loader: Any) -> KnownLoader:
         """The loader no longer gives what was surveyed, so from here on it counts as another."""
         known.loader, known.is_outdated = lambda: None, True
-        child.emit(replaced=known.place)
         successor = self._new(loader, known.made_at)
+        child.emit(replaced=known.place, by=successor.place)
         successor.workers_options, successor.batch_size_options = known.workers_options, known.batch_size_options
         return successor
 

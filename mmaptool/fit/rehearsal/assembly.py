@@ -131,8 +131,11 @@ def _add_loaders(
 ) -> dict[int, int]:
     """Return the index in `loaders` for each place of this rank. Ranks make the same loaders at the same lines."""
     places, made = {}, Counter[tuple[str, str]]()
-    for place, survey in sorted(rank.surveys.items()):
-        served = timeline.served(place)
+    origins: dict[int, int] = {}  # a loader that has changed keeps its turn in the list
+    for place, successor in rank.replaced.items():
+        origins[successor] = origins.get(place, place)
+    for place in sorted(rank.surveys, key=lambda place: (origins.get(place, place), place)):
+        survey, served = rank.surveys[place], timeline.served(place)
         if not survey.sizes or (place in rank.replaced and not served):
             continue
         made[survey.made_at, survey.dataset] += 1

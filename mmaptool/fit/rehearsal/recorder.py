@@ -48,7 +48,7 @@ class Process:
     stretches: list[Stretch] = field(default_factory=list)
     ends: list[float] = field(default_factory=list)  # of each stretch
     surveys: dict[int, LoaderSurvey] = field(default_factory=dict)
-    replaced: set[int] = field(default_factory=set)  # loaders that had changed since their survey
+    replaced: dict[int, int] = field(default_factory=dict)  # loaders that changed after their survey, and into which
     endless: set[int] = field(default_factory=set)  # loaders whose pass was stopped before an end that is not known
     stale: dict[int, int] = field(default_factory=dict)
     skips: list[Skip] = field(default_factory=list)
@@ -137,7 +137,7 @@ class Recorder(Observer):
         elif "shares" in event:
             process.shared_tensors.append(SharedTensor(*event["shares"]))
         elif "replaced" in event:
-            process.replaced.add(event["replaced"])
+            process.replaced[event["replaced"]] = event["by"]
         elif "endless" in event:
             process.endless.add(event["endless"])
 
