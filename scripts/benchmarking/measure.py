@@ -2,9 +2,6 @@
 
 import os
 import re
-import resource
-import shutil
-import statistics
 import subprocess
 import tempfile
 import time
@@ -14,26 +11,18 @@ from pathlib import Path
 
 import psutil
 
-SAMPLE_SECONDS = 0.005
+from benchmarking.case import SECONDS_FILE, remove
+
+SAMPLE_SECONDS = 0.01
 
 
 @dataclass
 class Result:
-    peaks: list[int]
-    times: list[float] = field(default_factory=list)
-    cpu_times: list[float] = field(default_factory=list)
+    """The peak memory of one contender, and the seconds of its process and of its `timed` block in each round."""
 
-    @property
-    def memory(self):
-        return statistics.median(self.peaks)
-
-    @property
-    def seconds(self):
-        return statistics.median(self.times)
-
-    @property
-    def cpu_seconds(self):
-        return statistics.median(self.cpu_times)
+    memory: int
+    process_seconds: list[float] = field(default_factory=list)
+    call_seconds: list[float] = field(default_factory=list)
 
 
 def private_memory(pid):
@@ -48,20 +37,19 @@ def private_memory(pid):
     return total
 
 
-def children_cpu_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def run(command, output, *, sample_memory):
+    """Return the seconds of a command, those of its `timed` block, and its peak memory.
 
-
-def run(command, scratch, *, sample_memory):
-    """Return a command's seconds, CPU seconds and peak memory. It starts with `scratch` empty and no writes pending."""
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
+    It starts with no `output`, and with no writes pending.
+    """
+    remove(output.parent)
+    output.parent.mkdir(parents=True)
     os.sync()
     peak = 0
-    with tempfile.TemporaryFile() as log:
-        start, cpu_start = time.perf_counter(), children_cpu_seconds()
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+    with tempfile.TemporaryFile() as log, tempfile.NamedTemporaryFile() as seconds_file:
+        environment = os.environ | {SECONDS_FILE: seconds_file.name}
+        start = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
         while sample_memory and process.poll() is None:
             peak = max(peak, private_memory(process.pid))
             time.sleep(SAMPLE_SECONDS)
@@ -70,27 +58,18 @@ def run(command, scratch, *, sample_memory):
         log.seek(0)
         if code:
             raise SystemExit(f"{command} exited with {code}:\n{log.read().decode(errors='replace')[-3000:]}")
-    return seconds, children_cpu_seconds() - cpu_start, peak
+        return seconds, float(seconds_file.read() or "nan"), peak
 
 
-def compare(commands, scratch, rounds, check=None, reset=None, memory_rounds=1):
-    """Return a Result for each named command, running them in turns.
+def compare(contenders, rounds):
+    """Return a Result for each named pair of a command and its output, running them in turns.
 
-    The first rounds warm the cache, sample memory and check outputs. They are not timed, as sampling takes CPU.
+    A first round warms the cache and samples memory. It is not timed, as sampling takes CPU.
     """
-    results, reset = {}, reset or (lambda: None)  # which clears an output that is not in `scratch`
-    for name, command in commands.items():
-        peaks = []
-        for _ in range(memory_rounds):
-            reset()
-            peaks.append(run(command, scratch, sample_memory=True)[2])
-        results[name] = Result(peaks)
-        if check:
-            check(name)
+    results = {name: Result(run(*each, sample_memory=True)[2]) for name, each in contenders.items()}
     for _ in range(rounds):
-        for name, command in commands.items():
-            reset()
-            seconds, cpu_seconds, _ = run(command, scratch, sample_memory=False)
-            results[name].times.append(seconds)
-            results[name].cpu_times.append(cpu_seconds)
+        for name, each in contenders.items():
+            process_seconds, call_seconds, _ = run(*each, sample_memory=False)
+            results[name].process_seconds.append(process_seconds)
+            results[name].call_seconds.append(call_seconds)
     return results
