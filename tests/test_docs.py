@@ -1,6 +1,7 @@
 """Each page's `python` and `bash` blocks run in order, in one empty folder. Blocks fenced otherwise do not run.
 
-An `output` block is what the block before it prints, with `...` for anything that is left out.
+An `output` block is what the block before it prints, with `...` for anything that is left out. The raw files that a
+page starts from, such as a folder of photos, are made by the script of its name in `tests/pages`, if there is one.
 """
 
 import inspect
@@ -32,9 +33,12 @@ def label(page):
     return page.relative_to(ROOT).as_posix()
 
 
-def is_slow(page):
-    """Each of these loads torch, some of them several times."""
-    return page.name == "dry-run.md" or (page.parent.name == "guides" and page.name != "tables.md")
+def marked(page):
+    """A page that trains with transformers needs that environment, and one that loads torch takes seconds."""
+    code = "".join(code for language, code in BLOCK.findall(read(page)) if language != "output")
+    if re.search(r"^from (transformers|trl) import", code, re.MULTILINE):
+        return pytest.param(page, marks=pytest.mark.trainers)
+    return slow(page) if "torch" in code and page != README else page
 
 
 def shows(shown, printed):
@@ -51,11 +55,12 @@ def for_this_host(shown):
 
 
 @pytest.mark.skipif(os.name == "nt" or not shutil.which("bash"), reason="the examples are for bash")
-@pytest.mark.parametrize(
-    "page", [slow(page) if is_slow(page) else page for page in PAGES if BLOCK.search(read(page))], ids=label
-)
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if BLOCK.search(read(page))], ids=label)
 def test_examples_run_and_print_what_is_shown(page, tmp_path):
     env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]), "COLUMNS": "80"}
+    make_inputs = ROOT / "tests/pages" / f"{page.stem.replace('-', '_')}.py"
+    if make_inputs.exists():
+        run([sys.executable, make_inputs], cwd=tmp_path)
     printed = ""
     for number, (language, code) in enumerate(BLOCK.findall(read(page))):
         if language == "output":

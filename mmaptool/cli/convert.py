@@ -140,7 +140,12 @@ def _account_lines(account: Account) -> Iterator[str]:
     rows = f"Read {format_count(account.rows_read, 'row')}, wrote {account.rows_written:,}"
     if account.tokens is not None:
         rows += f" of {format_count(account.tokens, 'token')}"
-    lost = {"blank row": account.blank_rows, "bad row": account.bad_rows, "bad file": account.bad_files}
+    lost = {
+        "blank row": account.blank_rows,
+        "bad row": account.bad_rows,
+        "bad file": account.bad_files,
+        "unlabelled file": account.unlabelled_files,
+    }
     left_out = ", ".join(format_count(count, noun) for noun, count in lost.items() if count)
     yield f"{rows}; left out {left_out}" if left_out else rows
     if account.columns_left_out:
@@ -150,6 +155,9 @@ def _account_lines(account: Account) -> Iterator[str]:
     for title, counts in (
         ("Cells filled", account.cells_filled),
         ("Rows of categories not seen before", account.unknown_categories),
+        ("Rows truncated", account.rows_truncated),
+        ("NaN values", account.nan_values),
+        ("Infinite values", account.infinite_values),
     ):
         if counts:
             yield f"{title}: {_some([f'{count:,} in {name}' for name, count in counts.items()])}"

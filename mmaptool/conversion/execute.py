@@ -25,7 +25,7 @@ from mmaptool.files.journals import is_journal
 from mmaptool.files.state import PASS_PREFIX
 from mmaptool.inputs.dataset import shard_source
 from mmaptool.inputs.source import Source
-from mmaptool.schema.rows import BAD_FILES, BAD_ROWS, BLANK, FILLED, READ, UNKNOWN
+from mmaptool.schema.rows import BAD_FILES, BAD_ROWS, BLANK, FILLED, INFINITE, NAN, READ, TRUNCATED, UNKNOWN, UNLABELLED
 from mmaptool.store.checksum import RunningChecksum, checksum_bytes
 from mmaptool.store.extents import StoredField
 from mmaptool.store.manifest import Manifest, Shard
@@ -269,5 +269,9 @@ def _account(plan: ConversionPlan, ledger: Ledger, shards: ShardsBySplit) -> Acc
         columns_left_out=list(plan.source.columns_left_out),
         cells_filled=counts_by_name(FILLED),
         unknown_categories=counts_by_name(UNKNOWN),
+        rows_truncated=counts_by_name(TRUNCATED),
+        nan_values=counts_by_name(NAN),
+        infinite_values=counts_by_name(INFINITE),
         tokens=sum(token_counts) if token_counts else None,
+        unlabelled_files=ledger.tally.get(UNLABELLED, 0),
     )

@@ -17,7 +17,11 @@ from mmaptool.shell import quoted
 from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in, is_dataset, read_manifest
 
 # What says how values become fields. How a file is written, such as its delimiter, is that file's own affair.
-_INHERITED = ("fill", "na", "date_format", "image_size", "chat")
+_INHERITED = (
+    *("fill", "na", "date_format", "hash"),
+    *("chat", "max_length"),
+    *("image_size", "short_side", "quality", "sample_rate", "mono"),
+)
 
 
 def take_after(

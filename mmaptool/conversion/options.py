@@ -22,14 +22,15 @@ from mmaptool.units import format_dtype, parse_dtype, parse_shape, parse_size
 AUTO = "auto"  # the share of a split that the inputs' names decide
 NONE = "none"  # the --split that asks for no splits, whatever the names of the inputs
 OUTPUT_FORMATS = ("npy", "raw", "megatron", "llmc")
-TOPICS = OUTPUT, FIELDS, ORDER, INPUT, TABLES, RAW, MEDIA, RUN = (
+TOPICS = OUTPUT, FIELDS, ORDER, INPUT, TABLES, RAW, TEXT, MEDIA, RUN = (
     "Output",
     "Fields and types",
     "Shuffling and splitting",
     "Any input",
     "Tables",
     "Headerless input",
-    "Text and images",
+    "Text",
+    "Images and audio",
     "Running",
 )
 
@@ -59,6 +60,7 @@ class RunOptions:
     max_memory: int | None = None
     scheduler: str | None = None
     append: bool = False
+    add: bool = False
     force: bool = False
     update: bool = False
     dry_run: bool = False
@@ -131,9 +133,7 @@ def _parse_format(value: Any) -> str:
 
 def _parse_fill(value: Any) -> str | tuple[str, ...] | None:
     """Return the --fill arguments. A single one is not put in a tuple, since that is how manifests record it."""
-    if isinstance(value, Mapping):
-        value = [f"{column}={each}" for column, each in value.items()]
-    values = tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
+    values = tuple(map(str, value))
     return values[0] if len(values) == 1 else values or None
 
 
@@ -149,6 +149,13 @@ def _parse_image_size(value: Any) -> tuple[int, ...]:
     if len(size) not in (1, 2) or 0 in size:
         raise UsageError(f"--image-size {value} is not a height and a width", "write it like 224x224")
     return size[0], size[-1]
+
+
+def _parse_quality(value: Any) -> int:
+    quality = _at_least(1, "quality", value)
+    if quality > 100:
+        raise UsageError(f"--quality is {value!r}", "give a whole number from 1 to 100")
+    return quality
 
 
 def _parse_na(values: Iterable[object]) -> tuple[str, ...]:
@@ -192,10 +199,15 @@ Shape = Iterable[int] | int | str | None
 Switch = bool | None
 _FIELD_HELP = (
     "[NAME=]COLUMNS[:TYPE], repeatable; the rest is dropped. COLUMNS is a,b,c or first..last or a pattern with *. "
-    "NAME packs them into one field. TYPE is a dtype, text, category, mask or bytes."
+    "NAME packs them into one field. TYPE is a dtype, text, category, tokens, mask, jpeg or bytes."
 )
 _FILL_HELP = "Repeatable. For missing cells where NaN can't stand; with COLUMN=, for all of that column's."
-_UNKNOWN_HELP = "For a category that --like or --append has not seen: error, last (one code for all) or add."
+_UNKNOWN_HELP = (
+    "What to do with a name that --like, --append or --vocabulary does not know: "
+    "error, last (one further code for all such names) or add."
+)
+_HASH_HELP = "Turn this column's ids into integers below N, by a fixed hash. Repeatable."
+_VOCABULARY_HELP = "Turn these columns' ids into their line numbers in FILE, from 0. Repeatable."
 
 
 class WriteKeywords(TypedDict, total=False):
@@ -232,6 +244,7 @@ class ConvertKeywords(WriteKeywords, total=False):
     """The keywords of `convert`: those of `write`, and those that concern files."""
 
     update: Annotated[Switch, Option(OUTPUT, None, "Replace the output only if the inputs or options changed.")]
+    add: Annotated[Switch, Option(OUTPUT, None, "Add the input's rows, in order, as further fields of the dataset.")]
     drop: Annotated[
         Iterable[str] | None, Option(FIELDS, "COLUMNS", "Leave these out, and keep the rest.", repeats=True)
     ]
@@ -243,6 +256,11 @@ class ConvertKeywords(WriteKeywords, total=False):
         os.PathLike[str] | Text,
         Option(FIELDS, "DATASET", "Use its fields, types, categories and tokenizer.", _parse_path),
     ]
+    vocabulary: Annotated[
+        Iterable[str] | Mapping[str, os.PathLike[str] | str] | None,
+        Option(FIELDS, "COLUMNS=FILE", _VOCABULARY_HELP, repeats=True),
+    ]
+    hash: Annotated[Iterable[str] | Mapping[str, int] | None, Option(FIELDS, "COLUMN=N", _HASH_HELP, repeats=True)]
     unknown: Annotated[Text, Option(FIELDS, "WHAT", _UNKNOWN_HELP, _parse_unknown)]
     map: Annotated[Text, Option(FIELDS, "MODULE:FUNC", "Your own step: given each batch, returns the fields to write.")]
     split_by: Annotated[Text, Option(ORDER, "COLUMN", "Rows that share its value stay in one split.")]
@@ -263,19 +281,29 @@ class ConvertKeywords(WriteKeywords, total=False):
     raw_shape: Annotated[Shape, Option(RAW, "D,D", "The shape of one row.", parse_shape)]
     raw_offset: Annotated[Number, Option(RAW, "N", "Bytes to skip at its start.", parse_size)]
     tokenizer: Annotated[
-        os.PathLike[str] | Text, Option(MEDIA, "NAME", "Turn text to tokens, by a hub name or tokenizer.json.", str)
+        os.PathLike[str] | Text, Option(TEXT, "NAME", "Turn text to tokens, by a hub name or tokenizer.json.", str)
     ]
-    eos: Annotated[int | Text, Option(MEDIA, "TOKEN", "The token that follows each document.", str)]
-    no_eos: Annotated[Switch, Option(MEDIA, None, "Add no token after a document.")]
+    eos: Annotated[int | Text, Option(TEXT, "TOKEN", "The token that follows each document.", str)]
+    no_eos: Annotated[Switch, Option(TEXT, None, "Add no token after a document.")]
     no_special_tokens: Annotated[
-        Switch, Option(MEDIA, None, "Leave out the tokens that the tokenizer itself adds, such as <s> or [CLS].")
+        Switch, Option(TEXT, None, "Leave out the tokens that the tokenizer itself adds, such as <s> or [CLS].")
     ]
-    chat: Annotated[Switch, Option(MEDIA, None, "Apply the chat template to messages, and add a loss_mask.")]
+    chat: Annotated[Switch, Option(TEXT, None, "Apply the chat template to messages, and add a loss_mask.")]
+    max_length: Annotated[
+        Number, Option(TEXT, "N", "Truncate each row to this many tokens, keeping its special tokens.", least=1)
+    ]
     image_size: Annotated[Shape, Option(MEDIA, "HxW", "Resize and crop images to one shape.", _parse_image_size)]
+    short_side: Annotated[
+        Number, Option(MEDIA, "N", "Shrink each image until its shorter side is N, without cropping.", least=1)
+    ]
+    quality: Annotated[Number, Option(MEDIA, "N", "The quality of a :jpeg field; 90 by default.", _parse_quality)]
+    sample_rate: Annotated[Number, Option(MEDIA, "HZ", "Resample recordings to this rate.", least=1)]
+    mono: Annotated[Switch, Option(MEDIA, None, "Average the channels of each recording.")]
     labels: Annotated[
         os.PathLike[str] | Text | Iterable[os.PathLike[str] | str],
         Option(MEDIA, "FILE", "A table of file names and their labels; repeatable.", _parse_paths, repeats=True),
     ]
+    only_labelled: Annotated[Switch, Option(MEDIA, None, "Leave out the files that no table of labels names.")]
     scheduler: Annotated[Text, Option(RUN, "ADDRESS", "Run on this Dask cluster.")]
     dry_run: Annotated[Switch, Option(RUN, None, "Only show the schema, the size and whether it fits.")]
 
@@ -286,6 +314,8 @@ OPTIONS: dict[str, Option] = {
 _CONTRADICTORY = [
     ("append", "update"),
     ("append", "force"),
+    ("image_size", "short_side"),
+    *(("add", other) for other in ("append", "update", "like", "shuffle", "split", "shard_size", "shard_rows")),
     ("eos", "no_eos"),
     ("chat", "eos"),
     ("chat", "no_eos"),
@@ -293,6 +323,7 @@ _CONTRADICTORY = [
 _NEEDS = {
     "eos": "tokenizer",
     "chat": "tokenizer",
+    "max_length": "tokenizer",
     "no_special_tokens": "tokenizer",
     "seed": "shuffle",
     "raw_shape": "raw_dtype",
@@ -330,8 +361,8 @@ def _check_combinations(parsed: Mapping[str, Any]) -> None:
     for name, needed in _NEEDS.items():
         if parsed.get(name) and not parsed.get(needed):
             raise UsageError(f"{flag(name)} has no effect without {flag(needed)}", f"add {flag(needed)}")
-    if parsed.get("unknown") and not (parsed.get("like") or parsed.get("append")):
-        raise UsageError("--unknown has no effect without --like or --append", "add --like DATASET")
+    if parsed.get("unknown") and not any(parsed.get(name) for name in ("like", "append", "vocabulary")):
+        raise UsageError("--unknown has no effect without --like, --append or --vocabulary", "add --like DATASET")
     if parsed.get("split_by") and parsed["split"][0][1] == AUTO:
         raise UsageError("--split-by needs shares, and not --split auto", "write them like train=0.9,val=0.1")
 
@@ -362,7 +393,9 @@ def _parse(name: str, value: Any) -> Any:
     Flags and Python keywords both come through here, so they accept the same values.
     """
     option = OPTIONS[name]
-    if option.repeats and option.parse is not _parse_fill:
+    if option.repeats:
+        if isinstance(value, Mapping):
+            value = [f"{column}={each}" for column, each in value.items()]
         value = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     value = option.parse(value) if option.parse else value
     return value if option.least is None else _at_least(option.least, name, value)

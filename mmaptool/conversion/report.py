@@ -23,7 +23,11 @@ class Account:
     columns_left_out: Sequence[str]
     cells_filled: Mapping[str, int]  # by column
     unknown_categories: Mapping[str, int]  # by field: rows with a name that --like or --append had not seen
+    rows_truncated: Mapping[str, int]  # by field: rows that --max-length cut
+    nan_values: Mapping[str, int]  # by field
+    infinite_values: Mapping[str, int]  # by field
     tokens: int | None
+    unlabelled_files: int  # left out by --only-labelled
     files_left_out: Sequence[str] = ()  # the first of those that were found and not read, such as README.md
 
 

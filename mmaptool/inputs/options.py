@@ -27,8 +27,14 @@ class ReadOptions(Rules):
     no_eos: bool = False
     no_special_tokens: bool = False
     chat: bool = False
+    max_length: int | None = None
     image_size: tuple[int, int] | None = None  # height, width
+    short_side: int | None = None
+    quality: int | None = None
+    sample_rate: int | None = None
+    mono: bool = False
     labels: tuple[str, ...] = ()
+    only_labelled: bool = False
     reader: str | None = None
     like: str | None = None
     unknown: str | None = None  # "error", "last" or "add"

@@ -45,6 +45,8 @@ class Rules:
     dtype: str | None = None  # `units.parse_dtype` reads it
     drop: tuple[str, ...] = ()
     fill: str | tuple[str, ...] | None = None  # as typed, likewise
+    vocabulary: tuple[str, ...] = ()  # as typed, likewise
+    hash: tuple[str, ...] = ()  # as typed, likewise
     na: tuple[str, ...] = ()
     date_format: str | None = None
     skip_bad: bool = False

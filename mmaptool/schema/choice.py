@@ -208,7 +208,8 @@ def _packed(pick: Pick, members: Sequence[FieldSpec]) -> FieldSpec:
 def _check_type(spec: FieldSpec, asked: str | None) -> None:
     """Raise if --field asks for a type that a field of this kind cannot become."""
     nature = "category" if spec.categories is not None else spec.kind
-    if asked in (None, nature) or (asked == "mask" and len(spec.shape) == 2 and spec.dtype.kind in "biu"):
+    is_mask = asked == "mask" and len(spec.shape) == 2 and spec.dtype.kind in "biu"
+    if asked in (None, nature) or is_mask or (asked == "jpeg" and nature == "bytes"):
         return
     if asked in KINDS or nature in ("text", "bytes"):
         raise UsageError(f"{spec.name!r} is {spec}, which cannot become {asked}", "leave out the type")
@@ -221,6 +222,8 @@ def _read_as(pick: Pick, evidence: Evidence) -> np.dtype[Any] | str:
 
     A kind that --field names wins. Otherwise it follows from what the cells were seen to hold, and a mixture is text.
     """
+    if pick.type == "jpeg":
+        return "bytes"
     if pick.type in KINDS:
         return _number_type(evidence) if pick.type == "mask" else pick.type
     dtypes = [kind for kind in evidence.kinds if not isinstance(kind, str)]

@@ -118,15 +118,16 @@ class Inquiry:
         def picked_as(*types: str | None) -> frozenset[str]:
             return frozenset(columns_of(pick for pick in self.picks if pick.type in types))
 
-        numeric = picked_as(*({pick.type for pick in self.picks} - {None, "text", "category", "bytes"}))
-        text = picked_as("text", "category", "bytes")
+        numeric = picked_as(*({pick.type for pick in self.picks} - {None, "text", "category", "jpeg", "bytes"}))
+        text = picked_as("text", "category", "jpeg", "bytes")
         request = Request(
             # Where later records may bring names that a pattern matches, every column must be read.
             columns=frozenset(columns_of(self.picks)) if self.is_complete or self.ignores_others else None,
             text=text | self._spelled_dates,
-            verbatim=picked_as("text", "bytes"),
+            verbatim=picked_as("text", "jpeg", "bytes"),
             masks=picked_as("mask"),
             encoded=picked_as("bytes"),
+            jpeg=picked_as("jpeg"),
             ignores_others=self.ignores_others,
         )
         settled = text - numeric - picked_as(None)

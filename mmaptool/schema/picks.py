@@ -15,7 +15,7 @@ from mmaptool.store.schema import FieldSpec
 from mmaptool.units import bfloat16, format_dtype, parse_dtype
 
 GROUP = "\0group"  # a field that is never stored: what --split-by keeps together
-KINDS = ("text", "category", "mask", "bytes")  # the types that are no dtypes
+KINDS = ("text", "category", "mask", "jpeg", "bytes")  # the types that are no dtypes
 
 
 class UnknownColumnError(UsageError):
@@ -80,7 +80,7 @@ def _refuse_clashes(picks: Sequence[Pick]) -> None:
     for name, count in Counter(pick.name for pick in picks).items():
         if count > 1:
             raise UsageError(f"--field makes {count} fields named {name!r}", "give each its own name: NAME=COLUMNS")
-    forms = {pick.columns[0]: pick.type for pick in picks if pick.type in ("mask", "bytes")}
+    forms = {pick.columns[0]: pick.type for pick in picks if pick.type in ("mask", "jpeg", "bytes")}
     for pick in picks:
         name = pick.columns[0]
         if name in forms and forms[name] != pick.type:

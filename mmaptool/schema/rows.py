@@ -79,6 +79,7 @@ class Request:
     joins_strings: bool = True  # a list of strings in a `verbatim` column is wanted as its JSON
     masks: frozenset[str] = frozenset()  # images of class ids
     encoded: frozenset[str] = frozenset()  # needed as the bytes that they are, and not decoded
+    jpeg: frozenset[str] = frozenset()  # images that are needed as the bytes of a JPEG
     numbers: Mapping[str, np.dtype[Any]] = field(default_factory=dict)  # likely to parse as these
     matrices: tuple[tuple[str, ...], ...] = ()  # of those, ones that are only wanted side by side, with NaN for gaps
     ignores_others: bool = False  # not even the names of other columns matter
@@ -142,8 +143,9 @@ class Batch:
     tally: Counter[str] = field(default_factory=Counter)  # by the keys below, for the conversion's account
 
 
-# What a tally counts. The last two are followed by the name of a column or field.
-READ, BLANK, BAD_ROWS, BAD_FILES, FILLED, UNKNOWN = "read", "blank", "bad rows", "bad files", "filled ", "unknown "
+# What a tally counts. Those on the second line are followed by the name of a column or field.
+READ, BLANK, BAD_ROWS, BAD_FILES, UNLABELLED = "read", "blank", "bad rows", "bad files", "unlabelled"
+FILLED, UNKNOWN, TRUNCATED, NAN, INFINITE = "filled ", "unknown ", "truncated ", "nan ", "infinite "
 
 
 def join_locators(locators: Sequence[Locate], counts: Sequence[int]) -> Locate:

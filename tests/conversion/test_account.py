@@ -37,7 +37,11 @@ def test_rows_columns_and_cells_add_up(tmp_path):
         "columns_left_out": ["junk"],
         "cells_filled": {"id": 1, "age": 1, "ok": 1},
         "unknown_categories": {},
+        "rows_truncated": {},
+        "nan_values": {},
+        "infinite_values": {},
         "tokens": None,
+        "unlabelled_files": 0,
         "files_left_out": [],
     }
 
