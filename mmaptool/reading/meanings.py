@@ -6,8 +6,14 @@ from mmaptool.store.schema import FieldSpec
 
 TOKEN_FIELDS = ("tokens", "input_ids")
 MASK_FIELDS = ("loss_mask", "completion_mask", "assistant_masks", "attention_mask")  # ours, TRL's and transformers'
+TOKEN_TYPES = "token_type_ids"  # which sentence of a pair each token is from
 IGNORED = -100  # the label that torch's cross-entropy leaves out
 
 
 def holds_tokens(spec: FieldSpec) -> bool:
     return spec.tokenizer is not None or spec.name in TOKEN_FIELDS
+
+
+def marks_tokens(name: str) -> bool:
+    """Tell whether a field has a mark for each token of another, as `loss_mask` and `chosen.loss_mask` do."""
+    return name.rpartition(".")[2] in (*MASK_FIELDS, TOKEN_TYPES)

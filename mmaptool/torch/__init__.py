@@ -42,6 +42,7 @@ def loader(
     device: torch.device | str | int | None = None,
     transform: Callable[[Any], Any] | None = None,
     max_tokens: int | None = None,
+    attention_mask: bool = False,
     **options: Any,
 ) -> ResumableLoader:
     """Return a DataLoader of dense CPU tensors: a dict of them for a dataset, and one for a field or windows.
@@ -60,7 +61,7 @@ def loader(
         seed = options["generator"].initial_seed() if options.get("generator") else 0
     drop_last, collate = options.pop("drop_last", False), options.get("collate_fn")
     schedule = Schedule(dataset._own_storage(), batch_size, shuffle or False, seed, drop_last=drop_last)
-    rows = TensorRows(dataset, pad, collated=collate is None)
+    rows = TensorRows(dataset, pad, attention_mask=attention_mask, collated=collate is None)
     if transform:
         options["collate_fn"] = CollateAndTransform(collate, transform)
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from mmaptool.errors import UsageError
 from mmaptool.reading import Indices
 from mmaptool.reading.dataset import Dataset
 from mmaptool.reading.field import Field, read
-from mmaptool.reading.meanings import IGNORED, MASK_FIELDS, TOKEN_FIELDS
+from mmaptool.reading.meanings import IGNORED, TOKEN_FIELDS, marks_tokens
 from mmaptool.reading.rows import choose_rows, unbind
 from mmaptool.reading.sizing import tensor_dtype
 from mmaptool.units import bfloat16
@@ -33,12 +33,12 @@ class TensorRows(torch.utils.data.Dataset[Any]):
     With `collated`, `__getitems__` returns the finished batch, and not a list of samples.
     """
 
-    def __init__(self, source: Dataset | Field, pad: Pad, *, collated: bool) -> None:
+    def __init__(self, source: Dataset | Field, pad: Pad, *, attention_mask: bool, collated: bool) -> None:
         """Prepare to read a dataset's fields as tensors for a DataLoader, and settle what each is padded with.
 
         `pad` is one value, or a dict by field. With `collated`, a batch is returned whole and not as samples.
         """
-        self._only = source.name if isinstance(source, Field) else None
+        self._only = source.name if isinstance(source, Field) and not attention_mask else None
         self._rows = len(source)
         self._collated = collated
         fields = source.fields if isinstance(source, Dataset) else {source.name: source}
@@ -50,6 +50,8 @@ class TensorRows(torch.utils.data.Dataset[Any]):
         if unknown:
             raise UsageError(f"pad names {unknown[0]!r}, which is no field", f"the fields are {', '.join(fields)}")
         self._columns = {name: _Column(field, pad.get(name)) for name, field in fields.items()}
+        padded = [name for name, column in self._columns.items() if column.is_padded]
+        self._masks = _name_masks(padded, fields) if attention_mask else {}
         self.on_epoch: Callable[[int], None] | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -75,6 +77,8 @@ class TensorRows(torch.utils.data.Dataset[Any]):
             _cure_worker()  # Here, and not in worker_init_fn, which Lightning sets only if it is free.
         rows = np.asarray(choose_rows(indices, self._rows))
         batch = {name: column.read(rows) for name, column in self._columns.items()}
+        for name, mask in self._masks.items():
+            batch[mask] = self._columns[name].attention_mask(rows)
         return batch if self._only is None else batch[self._only]
 
 
@@ -91,10 +95,37 @@ def _pads_by_field(pad: float, fields: Mapping[str, Field]) -> dict[str, float]:
 
     Masks get 0 and a language model's labels get the ignored index, so that padding adds nothing to the loss.
     """
-    pads = {name: 0 if name in MASK_FIELDS else pad for name in fields}
-    if "labels" in fields and any(name in fields for name in TOKEN_FIELDS):
+    pads = {name: 0 if marks_tokens(name) else pad for name in fields}
+    if _has_labels_of_tokens(fields):
         pads["labels"] = IGNORED
     return pads
+
+
+def _has_labels_of_tokens(fields: Collection[str]) -> bool:
+    return "labels" in fields and any(name in fields for name in TOKEN_FIELDS)
+
+
+def _name_masks(padded: Sequence[str], fields: Collection[str]) -> dict[str, str]:
+    """Return the name of the attention mask of each padded field that is a model's input.
+
+    Loss masks, token types and labels only accompany such a field, so they get no mask of their own.
+    """
+    inputs = [name for name in padded if not marks_tokens(name)]
+    if _has_labels_of_tokens(inputs):
+        inputs.remove("labels")
+    if not inputs:
+        raise UsageError(
+            "attention_mask marks the padding in a batch, and no field is padded",
+            "give pad= for a field whose rows vary in length, or leave out attention_mask",
+        )
+    masks = {name: "attention_mask" if len(inputs) == 1 else f"{name}.attention_mask" for name in inputs}
+    for mask in masks.values():
+        if mask in fields:
+            raise UsageError(
+                f"the dataset already has a field named {mask!r}",
+                "leave out attention_mask=True to use that field, or leave the field out with select()",
+            )
+    return masks
 
 
 class _Column:
@@ -105,6 +136,15 @@ class _Column:
         self._dtype = tensor_dtype(field._reader.spec, windows=field._reader.holds_windows)
         self._pad = _check_pad(pad, field.name, self._dtype) if field.kind == "ragged" else None
         self._is_audio = field._storage.holds_recordings(field.name)
+
+    @property
+    def is_padded(self) -> bool:
+        return self._pad is not None
+
+    def attention_mask(self, rows: Indices) -> torch.Tensor:
+        """Return 1 for each step of these rows and 0 for their padding, by length, since a real token may equal it."""
+        lengths = self._field._reader.row_shapes(rows)[:, :1]
+        return torch.from_numpy((np.arange(lengths.max()) < lengths).astype(_INT64))
 
     def read(self, rows: Indices) -> Any:
         """Read one field of a batch as a tensor. Unpadded ragged rows, text and bytes cannot be one, and are a list."""

@@ -55,6 +55,29 @@ def test_padding_is_never_trained_on(tmp_path):
     assert {name: rows[0, 1] for name, rows in batch.items()} == {"input_ids": 9, "labels": -100, "attention_mask": 0}
 
 
+def test_the_attention_mask_goes_by_length_and_not_by_the_pad_value(chats):
+    expected = torch.nn.utils.rnn.pad_sequence([torch.ones(len(row)).long() for row in chats["tokens"][:8]], True)
+    for source in (chats, chats["tokens"]):
+        mask = next(iter(loader(source, 8, pad=7, attention_mask=True)))["attention_mask"]
+        assert mask.dtype == torch.int64 and torch.equal(mask, expected)
+
+
+def test_each_padded_input_has_its_own_attention_mask(tmp_path):
+    lengths = {"a": (1, 2), "a.token_type_ids": (1, 2), "b": (3, 1), "b.loss_mask": (3, 1), "attention_mask": (1, 2)}
+    mmaptool.write(tmp_path / "out", [{name: [1] * each[row] for name, each in lengths.items()} for row in (0, 1)])
+    dataset = mmaptool.open(tmp_path / "out")
+    (batch,) = loader(dataset, 2, pad=9, attention_mask=True)
+    assert set(batch) - set(lengths) == {"a.attention_mask", "b.attention_mask"}
+    assert batch["a.attention_mask"].tolist() == batch["a.token_type_ids"].tolist() == [[1, 0], [1, 1]]
+    assert batch["b.attention_mask"].tolist() == batch["b.loss_mask"].tolist() == [[1, 1, 1], [1, 0, 0]]
+    (batch,) = loader(dataset.select("a", "a.token_type_ids"), 2, pad=9, attention_mask=True)
+    assert list(batch) == ["a", "a.token_type_ids", "attention_mask"]
+    with pytest.raises(mmaptool.MmaptoolError, match="already has a field named 'attention_mask'"):
+        loader(dataset.select("a", "attention_mask"), pad=0, attention_mask=True)
+    with pytest.raises(mmaptool.MmaptoolError, match="no field is padded"):
+        loader(dataset, attention_mask=True)
+
+
 def test_a_mono_clip_sounds_on_both_channels_of_a_stereo_batch(tmp_path):
     clips = [np.ones(shape, "f4") for shape in [(2, 1), (3, 2), (3, 6)]]
     mmaptool.write(tmp_path / "out", [{"wav": clip, "sample_rate": 8000} for clip in clips])
