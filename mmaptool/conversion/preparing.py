@@ -16,6 +16,7 @@ from mmaptool.errors import UsageError
 from mmaptool.files import fs
 from mmaptool.inputs import splits, strays
 from mmaptool.inputs.finding import Found, find, sources_beside
+from mmaptool.inputs.idle_options import refuse_idle_options
 from mmaptool.inputs.label_files import LABELLED_FORMATS, attach_labels
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
@@ -72,10 +73,14 @@ def open_recipe(
 ) -> Recipe:
     """Bundle the inputs and options as a recipe. With --like or --append, it inherits that dataset's options."""
     if not (reading.like or running.append):
+        refuse_idle_options(inputs, reading)
         return _with_classes_mixed(Recipe.open(inputs, reading, writing))
     from mmaptool.conversion.like import first_manifest, take_after
 
-    recipe = Recipe.open(inputs, take_after(output, inputs, reading, writing, append=running.append), writing)
+    completed = take_after(output, inputs, reading, writing, append=running.append)
+    # Only the options that were given are judged, but --quality may be for a field that is inherited.
+    refuse_idle_options(inputs, replace(reading, field=completed.field) if reading.quality else reading)
+    recipe = Recipe.open(inputs, completed, writing)
     model = recipe.reading.model
     if model:
         refuse_changed_rule(recipe.intake, model.path, first_manifest(model.path))

@@ -23,6 +23,7 @@ from mmaptool.errors import InputError, UsageError
 from mmaptool.files import fs
 from mmaptool.inputs.arrays.npy import read_header
 from mmaptool.inputs.content import as_utf8
+from mmaptool.inputs.idle_options import refuse_missing_media, typed_as
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Block, Input, Pending, Piece, Reader, Sample
 from mmaptool.inputs.samples.audio import AudioDecoder
@@ -31,9 +32,9 @@ from mmaptool.inputs.samples.encoded import Encoded
 from mmaptool.inputs.samples.folders import LABEL, Classes, Folder, refuse_pairs
 from mmaptool.inputs.samples.image import ImageDecoder
 from mmaptool.inputs.samples.labels import TABLE_MEMORY, Labels
-from mmaptool.inputs.samples.mask import resize_mask
 from mmaptool.inputs.samples.packed import Packed, walk
 from mmaptool.inputs.samples.rates import rate_conventions
+from mmaptool.inputs.samples.resizing import resized_ids
 from mmaptool.inputs.samples.unseen_classes import unseen_in_archive
 from mmaptool.schema.rows import Request, Value
 from mmaptool.store.checksum import checksum_bytes
@@ -77,6 +78,11 @@ class ArchiveReader(Reader):
         Return None if files that share a name make one sample, as in WebDataset. The first files decide.
         """
         first_files = list(itertools.islice(self._list_files(self.among), _FIRST_FILES))
+        if first_files:
+            kinds = {kind.noun for packed in first_files if (kind := _media_decoder(packed.suffix))}
+            if any(packed.suffix in typed_as("mask", self.options) for packed in first_files):
+                kinds.add(ImageDecoder.noun)  # A mask may be an array.
+            refuse_missing_media(kinds, self.options, self.among[0].path)
         layout = self._find_loose_layout(first_files)
         if layout:
             return layout
@@ -247,7 +253,7 @@ class ArchiveReader(Reader):
 
     def _members(self, suffix: str, encoded: Encoded, request: Request, images: Mapping[str, Encoded]) -> Members:
         """Return the members that one file gives its sample, which are decoded only when loaded."""
-        kind = _media_decoder(suffix)
+        kind = ImageDecoder if suffix in request.jpeg else _media_decoder(suffix)
         if kind:
             return self._decoders[kind].members(suffix, encoded, request, images)
         return {suffix: Pending(functools.partial(self._parse, suffix, encoded, request), 2 * encoded.memory)}
@@ -266,7 +272,7 @@ class ArchiveReader(Reader):
         if extension == "npy":
             with encoded.decoding(".npy file") as file:
                 array = _parse_npy(file.read())
-                return resize_mask(array, self.options.image_size) if suffix in request.masks else array
+                return resized_ids(array, self.options) if suffix in request.masks else array
         return encoded.read()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmaptool.errors import InputError
+from mmaptool.errors import InputError, UsageError
 from mmaptool.inputs.content import is_prose
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Description, Input, Pending, Probe
@@ -21,9 +22,9 @@ from mmaptool.inputs.samples import colour, picture
 from mmaptool.inputs.samples.decoder import Decoder, Members
 from mmaptool.inputs.samples.encoded import Encoded
 from mmaptool.inputs.samples.loose import MediaReader
-from mmaptool.inputs.samples.mask import align, decode_mask, looks_like_mask, resize_mask
-from mmaptool.inputs.samples.picture import SIDEWAYS, Size
+from mmaptool.inputs.samples.mask import MASK_NAME, align, decode_mask, looks_like_mask
 from mmaptool.inputs.samples.rates import first_sound_sample
+from mmaptool.inputs.samples.resizing import Scaling, resized_ids, scaling_for, scaling_of, shrink_jpeg
 from mmaptool.schema.picks import mentioned
 from mmaptool.schema.rows import Request
 from mmaptool.shell import quoted
@@ -31,6 +32,8 @@ from mmaptool.store.schema import FieldSpec
 
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\0;"}  # of a file that is whole
 _ONE_DEPTH = "convert images of 8 and of 16 bits separately, or leave out such files with --skip-bad"
+_QUALITY = 90
+_LONGEST_JPEG_SIDE = 65500
 _FULL_RANGE = 2**14  # 16-bit colours that all stay below this may be a sensor's 10, 12 or 14 bits
 
 
@@ -41,6 +44,7 @@ class ImageDecoder(Decoder):
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._colour_bits: dict[str, int] = {}  # 8 or 16, as each field's first image has them
+        self._starts_with_mask: dict[str, bool] = {}  # whether the first image of each field of JPEGs looks like one
 
     @staticmethod
     def knows(head: bytes) -> bool:
@@ -49,31 +53,80 @@ class ImageDecoder(Decoder):
     def members(self, name: str | None, encoded: Encoded, request: Request, images: Mapping[str, Encoded]) -> Members:
         """Return an image as a value of its sample, to be decoded later, with the memory that this will take.
 
-        It loads as pixels, as a mask's class ids or as the file's own bytes, as the request asks. A field's first image
-        decides whether its colour has 8 or 16 bits.
+        It loads as pixels, as a mask's class ids, as a JPEG or as the file's own bytes, as the request asks. A field's
+        first image decides whether its colour has 8 or 16 bits.
         """
-        name, size = name or self.noun, self.options.image_size
+        name, options = name or self.noun, self.options
         if name in request.encoded:
-            if size:
+            if options.image_size:
                 warnings.warn(f"{name!r} is kept as bytes, so --image-size does not apply to it", stacklevel=1)
-            checked = functools.partial(_checked_bytes, encoded, thoroughly=self.options.skip_bad)
-            return {name: Pending(checked, encoded.memory + encoded.size)}
+            as_bytes = functools.partial(self._as_bytes, name, encoded, request, images)
+            return {name: Pending(as_bytes, encoded.memory + encoded.size)}
         if name not in self._colour_bits:
             with contextlib.suppress(InputError), picture.opened(encoded) as image:
                 self._colour_bits[name] = 16 if picture.is_deep_colour(image) else 8
-        bits, is_mask = self._colour_bits.get(name, 8), name in request.masks
+        if name in request.jpeg and name not in self._starts_with_mask:
+            with contextlib.suppress(InputError), picture.opened(encoded) as image:
+                self._starts_with_mask[name] = looks_like_mask(image, encoded, name)
+        bits = self._colour_bits.get(name, 8)
 
-        def load() -> NDArray[Any]:
-            if is_mask:
-                return decode_mask(encoded, size, align(encoded, images, request, size) if len(images) > 1 else None)
-            if request.types_only:
-                with picture.opened(encoded) as image:
-                    if picture.no_data_of(image) is None:  # The header tells the type, so nothing is decoded.
-                        return np.zeros(_decoded_shape(image, size), _decoded_dtype(image, bits))
-            return decode_image(encoded, size, name, bits)
+        def load() -> NDArray[Any] | bytes:
+            if name in request.masks:
+                return decode_mask(encoded, options, align(encoded, images, request, options))
+            if name in request.jpeg:
+                return b"" if request.types_only else self._as_jpeg(name, encoded)
+            with picture.opened(encoded) as image:
+                if request.types_only and picture.no_data_of(image) is None:
+                    dtype = _decoded_dtype(image, bits)  # The header tells the type, so nothing is decoded.
+                    return np.zeros(_decoded_shape(image, options), dtype)
+                return decode_image(image, encoded, options, name, bits)
 
-        memory = encoded.memory + _count_decoded_bytes(encoded, size) * bits // 8
-        return {name: Pending(load, memory, functools.partial(_count_working_bytes, encoded, size))}
+        memory = encoded.memory + _count_decoded_bytes(encoded, options) * bits // 8
+        return {name: Pending(load, memory, functools.partial(_count_working_bytes, encoded, options))}
+
+    def _as_bytes(self, name: str, encoded: Encoded, request: Request, images: Mapping[str, Encoded]) -> bytes:
+        """Return an image file as it is. Raise if that leaves --short-side with no image of the sample to shrink."""
+        if self.options.short_side and all(each in request.encoded for each in filter(request.wants, images)):
+            raise UsageError(
+                f"{name!r} is kept as bytes, so --short-side cannot shrink it",
+                f"to shrink the images and encode them again, give --field {quoted(f'{name}:jpeg')}",
+            )
+        return _checked_bytes(encoded, thoroughly=self.options.skip_bad)
+
+    def _as_jpeg(self, name: str, encoded: Encoded) -> bytes:
+        """Return an image as an upright RGB JPEG. One that is so already is kept, since encoding again loses detail."""
+        options = self.options
+        with picture.opened(encoded) as image:
+            if picture.pixel_dtype(image) != np.uint8 or picture.is_deep_colour(image):
+                raise InputError(
+                    f"{encoded.where}: its pixels have more than 8 bits, which a JPEG cannot hold",
+                    "leave out :jpeg, or leave out such files with --skip-bad",
+                )
+            scaling = scaling_of(image, options)
+            is_plain_jpeg = image.format == "JPEG" and image.mode == "RGB" and not picture.is_turned(image)
+            has_its_size = not scaling or scaling.size == image.size[::-1]
+            if is_plain_jpeg and has_its_size and not options.quality:
+                return _checked_bytes(encoded, thoroughly=options.skip_bad)
+            exact_size = shrink_jpeg(image, scaling)
+            picture.load(image, encoded.where)
+            if looks_like_mask(image, encoded, name):
+                self._object_to_mask(name, encoded)
+            image = _upright_rgb(image, scaling, exact_size)
+        if max(image.size) > _LONGEST_JPEG_SIDE:
+            cause = f"{encoded.where}: a side of over {_LONGEST_JPEG_SIDE:,} pixels is too long for a JPEG"
+            raise InputError(cause, "leave out :jpeg, or leave out such files with --skip-bad")
+        jpeg = io.BytesIO()
+        image.save(jpeg, "JPEG", quality=options.quality or _QUALITY, comment=b"")
+        return jpeg.getvalue()
+
+    def _object_to_mask(self, name: str, encoded: Encoded) -> None:
+        """Refuse to make a JPEG of a mask. Among photos, an image of few colours is a drawing, and gets a warning."""
+        if MASK_NAME.search(name) or self._starts_with_mask.get(name):
+            raise InputError(
+                f"{encoded.where}: it looks like a mask, and a JPEG would change its class ids",
+                f"give --field {quoted(f'{name}:mask')}, or leave out :jpeg, or leave out such files with --skip-bad",
+            )
+        warnings.warn(f"{name!r} has some images of very few colours, whose edges a JPEG blurs", stacklevel=1)
 
     def meaning(self) -> dict[str, int]:
         """Return the depth of colour in each field of which an image has been met."""
@@ -133,40 +186,51 @@ class ImageReader(MediaReader):
 
     def describe(self, item: Input) -> Description:
         with picture.opened(Encoded(item.path, item.path)) as image:
-            spec = FieldSpec("image", "fixed", _decoded_dtype(image), _decoded_shape(image, self.options.image_size))
+            spec = FieldSpec("image", "fixed", _decoded_dtype(image), _decoded_shape(image, self.options))
             return Description([spec], 1, {"encoding": image.format, "mode": image.mode})
 
 
 READER = ImageReader
 
 
-def decode_image(encoded: Encoded, size: Size | None, name: str, bits: int) -> NDArray[Any]:
-    """Decode an image file into the upright pixels that are stored: RGB of these `bits`, or grey if that is deeper.
+def decode_image(image: Any, encoded: Encoded, options: ReadOptions, name: str, bits: int) -> NDArray[Any]:
+    """Decode an opened image into the upright pixels that are stored: RGB of these `bits`, or grey if that is deeper.
 
-    With `size`, it is scaled to cover that size and then cropped. One that looks like a mask of class ids, by its
-    pixels or by `name`, its field's, is resized without blending.
+    It is resized as the options ask. One that looks like a mask of class ids, by its pixels or by `name`, its field's,
+    is resized without blending.
     """
-    with picture.opened(encoded) as image:
-        dtype = picture.pixel_dtype(image)
-        if picture.is_deep_colour(image):
-            return _resized(_deep_colour(encoded, bits), size)
-        if bits > 8:
-            raise InputError(f"{encoded.where}: it is not in 16-bit colour, as the first image is", _ONE_DEPTH)
-        exact_size = _shrink_jpeg(image, size)
-        picture.load(image, encoded.where)
-        orientation = picture.orientation_of(image)
-        may_hold_ids = looks_like_mask(image, encoded, name)
-        if dtype != np.uint8:
-            pixels = _with_gaps(np.asarray(picture.upright(image, orientation)).astype(dtype, copy=False), image)
-            return resize_mask(pixels, size) if may_hold_ids else _resized(pixels, size)
-        if may_hold_ids:
-            hint = f"to have class ids in place of their colours, give --field {quoted(f'{name}:mask')}"
-            warnings.warn(f"{name!r} has images that look like masks; {hint}", stacklevel=1)
-        image = colour.as_rgb(image)
-        if may_hold_ids or not size:
-            return resize_mask(np.asarray(picture.upright(image, orientation)), size)
-        stored_size = size[::-1] if orientation in SIDEWAYS else size  # the image is turned afterwards
-        return np.asarray(picture.upright(picture.cover(image, stored_size, exact_size), orientation))
+    dtype = picture.pixel_dtype(image)
+    if picture.is_deep_colour(image):
+        return _resized(_deep_colour(encoded, bits), options)
+    if bits > 8:
+        raise InputError(f"{encoded.where}: it is not in 16-bit colour, as the first image is", _ONE_DEPTH)
+    scaling = scaling_of(image, options)
+    exact_size = shrink_jpeg(image, scaling)
+    picture.load(image, encoded.where)
+    may_hold_ids = looks_like_mask(image, encoded, name)
+    if dtype != np.uint8:
+        upright = picture.upright(image, picture.orientation_of(image))
+        pixels = _with_gaps(np.asarray(upright).astype(dtype, copy=False), image)
+        return resized_ids(pixels, options) if may_hold_ids else _resized(pixels, options)
+    if may_hold_ids:
+        hint = f"to have class ids in place of their colours, give --field {quoted(f'{name}:mask')}"
+        warnings.warn(f"{name!r} has images that look like masks; {hint}", stacklevel=1)
+        return resized_ids(np.asarray(_upright_rgb(image)), options)
+    return np.asarray(_upright_rgb(image, scaling, exact_size))
+
+
+def _upright_rgb(image: Any, scaling: Scaling | None = None, exact_size: tuple[float, float] | None = None) -> Any:
+    """Convert a loaded 8-bit image to RGB, scale it, and then turn it upright, which is quicker once it is small."""
+    orientation = picture.orientation_of(image)
+    image = colour.as_rgb(image)
+    if scaling:
+        image = scaling.before_turning(orientation).of_image(image, exact_size)
+    return picture.upright(image, orientation)
+
+
+def _resized(pixels: NDArray[Any], options: ReadOptions) -> NDArray[Any]:
+    scaling = scaling_for((pixels.shape[0], pixels.shape[1]), options)
+    return scaling.of_pixels(pixels) if scaling else pixels
 
 
 def _deep_colour(encoded: Encoded, bits: int) -> NDArray[Any]:
@@ -203,20 +267,6 @@ def _with_gaps(pixels: NDArray[Any], image: Any) -> NDArray[Any]:
     return floats
 
 
-def _resized(pixels: NDArray[Any], size: Size | None) -> NDArray[Any]:
-    """Scale and crop pixels of any depth. Pillow resamples over 8 bits only in a single band of 32."""
-    if not size:
-        return pixels
-    if pixels.ndim > 2:
-        return np.dstack([_resized(band, size) for band in np.moveaxis(pixels, -1, 0)])
-    is_float = pixels.dtype.kind == "f"
-    band = picture.pillow().fromarray(pixels.astype(np.float32 if is_float else np.int32))
-    resized = np.asarray(picture.cover(band, size))
-    if pixels.dtype.kind == "u":
-        resized = resized.clip(0, np.iinfo(pixels.dtype).max)  # Bicubic resampling overshoots at edges.
-    return resized.astype(pixels.dtype, copy=False)
-
-
 def _checked_bytes(encoded: Encoded, *, thoroughly: bool) -> bytes:
     """Return an image file's bytes, for a field that keeps them encoded. Raise if the file is found to be damaged.
 
@@ -236,39 +286,26 @@ def _decoded_dtype(image: Any, bits: int = 16) -> np.dtype[Any]:
     return np.dtype("<u2") if bits > 8 and picture.is_deep_colour(image) else picture.pixel_dtype(image)
 
 
-def _decoded_shape(image: Any, size: Size | None) -> tuple[int, ...]:
+def _decoded_shape(image: Any, options: ReadOptions) -> tuple[int, ...]:
     """Return the shape that `decode_image` would give."""
-    size = size or picture.upright_size(image)
+    scaling = scaling_of(image, options)
+    size = scaling.size if scaling else picture.upright_size(image)
     return (*size, 3) if picture.pixel_dtype(image) == np.uint8 else size
 
 
-def _count_decoded_bytes(encoded: Encoded, size: Size | None) -> int:
+def _count_decoded_bytes(encoded: Encoded, options: ReadOptions) -> int:
     """Estimate a decoded image's bytes from its header, so that batches fit in memory. Decoding reports any damage."""
-    if size:
-        return 3 * math.prod(size)
+    if options.image_size:
+        return 3 * math.prod(options.image_size)
     with contextlib.suppress(InputError), picture.opened(encoded) as image:
-        return 3 * int(math.prod(image.size))
+        scaling = scaling_for(image.size, options)
+        return 3 * int(math.prod(scaling.size if scaling else image.size))
     return 0
 
 
-def _count_working_bytes(encoded: Encoded, size: Size | None) -> int:
+def _count_working_bytes(encoded: Encoded, options: ReadOptions) -> int:
     """Estimate the memory that decoding takes: four bytes a stored pixel, however small the result."""
     with contextlib.suppress(InputError), picture.opened(encoded) as image:
-        _shrink_jpeg(image, size)
+        shrink_jpeg(image, scaling_of(image, options))
         return 4 * int(math.prod(image.size))
     return 0
-
-
-def _shrink_jpeg(image: Any, size: Size | None) -> tuple[float, float] | None:
-    """Make a JPEG decode at a half, a quarter or an eighth of its size, which is faster, if that still covers `size`.
-
-    Return its new width and height before they were rounded up, or None if it was left as it is.
-    """
-    if not size or image.format not in ("JPEG", "MPO"):
-        return None
-    width_and_height = size if picture.orientation_of(image) in SIDEWAYS else size[::-1]
-    drafted = image.draft(None, width_and_height)
-    if not drafted:
-        return None
-    _mode, (_left, _top, width, height) = drafted
-    return width, height

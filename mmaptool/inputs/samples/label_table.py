@@ -26,7 +26,8 @@ def read_table(path: str, options: ReadOptions, request: Request) -> Iterator[Re
 
     Raise InputError if it is no table.
     """
-    options = replace(options, from_format=None, field=(), image_size=None, labels=(), tokenizer=None)
+    options = replace(options, from_format=None, field=(), labels=(), tokenizer=None)
+    options = replace(options, image_size=None, short_side=None, sample_rate=None, mono=False)
     found = registry.detect(path, options)
     item = Input(path, registry.format_named("csv") if found.name == "text" else found, fs.size(path))
     reader = reader_for(item, options)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import InputError
+from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.samples import picture
 from mmaptool.inputs.samples.encoded import Encoded
 from mmaptool.inputs.samples.picture import Size
+from mmaptool.inputs.samples.resizing import Scaling, resized_ids, scaling_for
 from mmaptool.schema.rows import Request
 
 MASK_NAME = re.compile(r"mask|label|annot|seg(?:ment|s?\b|_)|trimap|ground.?truth|(?<![a-z])gt", re.IGNORECASE)
@@ -21,11 +23,15 @@ _TURNED = range(2, 9)  # the EXIF orientations that rotate or flip an image
 _VOID = 255  # the id that is usually given to pixels of no class
 
 
-def decode_mask(encoded: Encoded, size: Size | None, orientation: int | None = None) -> NDArray[Any]:
-    """Return a mask's class ids, upright, as height × width. With a palette, the ids are its indices.
+class Alignment(NamedTuple):
+    """An Alignment is what a mask takes from its image, so that the two line up."""
 
-    `orientation` is that of its image, if the mask must be turned with it.
-    """
+    orientation: int | None = None  # of EXIF, if the mask must be turned with the image
+    scaling: Scaling | None = None
+
+
+def decode_mask(encoded: Encoded, options: ReadOptions, alignment: Alignment) -> NDArray[Any]:
+    """Return a mask's class ids, upright, as height × width. With a palette, the ids are its indices."""
     with picture.opened(encoded) as image:
         if picture.is_lossy(image, encoded):
             raise InputError(
@@ -38,11 +44,11 @@ def decode_mask(encoded: Encoded, size: Size | None, orientation: int | None = N
             what = "floats" if dtype.kind == "f" else "16-bit colours"
             raise InputError(f"{encoded.where}: a mask holds class ids, and this holds {what}", picture.KEEP_ENCODED)
         picture.load(image, encoded.where)
-        upright = picture.upright(image, orientation or picture.orientation_of(image))
+        upright = picture.upright(image, alignment.orientation or picture.orientation_of(image))
         ids = _one_band(upright, encoded.where).astype(dtype, copy=False)
     if greatest and greatest < np.iinfo(dtype).max:  # Pillow has stretched 4-bit ids, say, to the range of 8 bits
         ids = np.rint(ids * np.float32(greatest / np.iinfo(dtype).max)).astype(dtype)
-    return resize_mask(ids, size)
+    return alignment.scaling.of_ids(ids) if alignment.scaling else resized_ids(ids, options)
 
 
 def _one_band(image: Any, where: str) -> NDArray[Any]:
@@ -63,28 +69,14 @@ def _one_band(image: Any, where: str) -> NDArray[Any]:
     return last_band if is_drawn_in_alpha else np.ascontiguousarray(first_band)
 
 
-def resize_mask(ids: NDArray[Any], size: Size | None) -> NDArray[Any]:
-    """Scale and crop a mask as its image is, giving each new pixel the id that is nearest to its centre.
+def align(mask: Encoded, images: Mapping[str, Encoded], request: Request, options: ReadOptions) -> Alignment:
+    """Return how a mask must be turned and scaled to line up with one of its sample's images.
 
-    Blending, as for an image, would make up ids between the classes.
+    Raise InputError if that cannot be told, or if their proportions differ and they are to be cropped, since the crops
+    would then cover different regions.
     """
-    if not size or ids.ndim < 2 or not ids.size:
-        return ids
-    scale = min(ids.shape[0] / size[0], ids.shape[1] / size[1])
-    rows, columns = (
-        (old / 2 + (np.arange(new) + 0.5 - new / 2) * scale).astype(np.intp)
-        for old, new in zip(ids.shape[:2], size, strict=True)
-    )
-    resized: NDArray[Any] = ids[np.ix_(rows, columns)]
-    return resized
-
-
-def align(mask: Encoded, images: Mapping[str, Encoded], request: Request, size: Size | None) -> int | None:
-    """Return the EXIF orientation that a mask must take from one of its sample's images to line up with it, if any.
-
-    Raise InputError if that cannot be told, or if their proportions differ and they are to be cropped to `size`, since
-    the crops would then cover different regions.
-    """
+    if len(images) < 2:
+        return Alignment()
     not_photos = request.masks | request.encoded
     photos = [encoded for name, encoded in images.items() if request.wants(name) and name not in not_photos]
     with picture.opened(mask) as image:
@@ -104,14 +96,14 @@ def align(mask: Encoded, images: Mapping[str, Encoded], request: Request, size: 
                 "or leave out such samples with --skip-bad",
             )
         if fits_upright or fits_as_stored:
-            return orientation if fits_as_stored else None
-    if photos and size:
+            return Alignment(orientation if fits_as_stored else None, scaling_for(photo_size, options))
+    if photos and options.image_size:
         raise InputError(
             f"{mask.where}: the mask is {mask_size[0]}x{mask_size[1]} and its image {photo_size[0]}x{photo_size[1]}, "
             "so their crops differ",
             "give them the same proportions, or leave out such samples with --skip-bad",
         )
-    return None
+    return Alignment()
 
 
 def _have_same_proportions(first: Size, second: Size) -> bool:

@@ -217,6 +217,11 @@ def orientation_of(image: Any) -> Any:
         return None
 
 
+def is_turned(image: Any) -> bool:
+    """Return whether an image's EXIF orientation rotates or flips it."""
+    return orientation_of(image) in _UPRIGHT
+
+
 def upright(image: Any, orientation: Any) -> Any:
     """Return the image rotated or flipped so as to undo this EXIF orientation."""
     return image.transpose(pillow().Transpose[_UPRIGHT[orientation]]) if orientation in _UPRIGHT else image
@@ -229,16 +234,3 @@ def upright_size(image: Any) -> Size:
         image.load()
     width, height = image.size
     return (width, height) if orientation_of(image) in SIDEWAYS else (height, width)
-
-
-def cover(image: Any, size: Size, exact_size: tuple[float, float] | None = None) -> Any:
-    """Scale an image to cover `size`, and crop it about its centre.
-
-    `exact_size` is its width and height before rounding, if it is a JPEG that was decoded at a fraction of its size.
-    """
-    height, width = size
-    full_width, full_height = exact_size or image.size
-    scale = min(full_width / width, full_height / height)
-    left, top = max(0, (full_width - width * scale) / 2), max(0, (full_height - height * scale) / 2)
-    box = (left, top, full_width - left, full_height - top)
-    return image.resize((width, height), pillow().Resampling.BICUBIC, box)

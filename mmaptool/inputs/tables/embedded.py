@@ -1,6 +1,6 @@
 """Images and recordings in the cells of a table, as Hugging Face stores them: a record of `bytes` and `path`.
 
-Such a column is one field, decoded. A plain column of bytes stays so, unless --image-size or `:mask` is for it.
+Such a column is one field, decoded. A plain column of bytes stays so, unless an option such as `:jpeg` is for it.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mmaptool.errors import InputError, UsageError
+from mmaptool.inputs.idle_options import refuse_missing_media, typed_as
 from mmaptool.inputs.reader import Block, Input, Piece, Sample, TableReader
 from mmaptool.inputs.samples.audio import AudioDecoder
 from mmaptool.inputs.samples.decoder import Decoder, Members
@@ -110,6 +111,7 @@ class EmbeddingReader(TableReader):
             if self.options.image_size and not any(map(_holds_images, found.values())):
                 cause = f"--image-size is for images, and no column taken from {item.path} holds any"
                 raise UsageError(cause, "leave it out")
+            refuse_missing_media({column.decoder.noun for column in found.values()}, self.options, item.path)
             return found
         return {}
 
@@ -128,10 +130,12 @@ class EmbeddingReader(TableReader):
         found = {}
         for name, source in sources.items():
             cells = [cell for cell in _contents(rows, source, _JUDGED_CELLS) if cell]
-            decoders = [ImageDecoder] if name == source else [ImageDecoder, AudioDecoder]
+            decoders = self._decoders_for_plain(name) if name == source else [ImageDecoder, AudioDecoder]
             decoder = next((each for each in decoders if any(map(each.knows, cells))), None)
             if decoder:
                 found[name] = _MediaColumn(source, decoder(self.options))
+            elif name in typed_as("jpeg", self.options):
+                raise UsageError(f":jpeg is for images, and {name!r} in {item.path} holds none", "leave it out")
             elif name != source and not cells:
                 warnings.warn(
                     f"{item.path} holds only the paths of the files in {name!r}; to have their content, "
@@ -144,7 +148,7 @@ class EmbeddingReader(TableReader):
         """Return the columns that may hold images or recordings to decode, by the name of the field each would become.
 
         Hugging Face stores such a file as a record of `bytes` and `path`. A plain column of bytes counts only if
-        --image-size or `:mask` is given.
+        an option asks to decode it.
         """
         model = self.options.model  # Its fields may be a record's own members, which are then not decoded.
         arguments = self.options.field or tuple(spec.name for spec in (model.fields if model else ()))
@@ -156,9 +160,18 @@ class EmbeddingReader(TableReader):
             for name in records
             if name not in present and (not arguments or name in asked or f"{name}.sample_rate" in asked)
         }
-        masks = mentioned([argument for argument in arguments if argument.endswith(":mask")])
         plain = present - {f"{name}.bytes" for name in records}
-        return sources | {name: name for name in names if name in plain and (self.options.image_size or name in masks)}
+        return sources | {name: name for name in names if name in plain and self._decoders_for_plain(name)}
+
+    def _decoders_for_plain(self, name: str) -> list[type[Decoder]]:
+        """Return the kinds of media that the options ask to decode, should this plain column of bytes hold them."""
+        options = self.options
+        decoders: list[type[Decoder]] = []
+        if options.image_size or options.short_side or name in typed_as("mask", options) + typed_as("jpeg", options):
+            decoders.append(ImageDecoder)
+        if options.sample_rate or options.mono:
+            decoders.append(AudioDecoder)
+        return decoders
 
     def _first_rows(self, item: Input, request: Request) -> Iterator[Records]:
         """Read a file's blocks from its start, for a caller that stops early."""
