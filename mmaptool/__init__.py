@@ -13,6 +13,7 @@ __all__ = [
     "check",
     "convert",
     "host",
+    "join",
     "mix",
     "open",
     "plan",
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from mmaptool.machine.system.probe import host
     from mmaptool.reading.dataset import Dataset
     from mmaptool.reading.field import Field
+    from mmaptool.reading.joining import join
     from mmaptool.reading.mixing import mix
     from mmaptool.reading.opening import open
 
@@ -44,6 +46,7 @@ _HOMES = {
     "check": "fit.rehearsal.api",
     "convert": "conversion.api",
     "host": "machine.system.probe",
+    "join": "reading.joining",
     "mix": "reading.mixing",
     "open": "reading.opening",
     "plan": "fit.plan.api",

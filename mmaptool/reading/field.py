@@ -15,8 +15,9 @@ from mmaptool.reading import Indices
 from mmaptool.reading.order import whole_number
 from mmaptool.reading.readers import FieldReader
 from mmaptool.reading.rows import Indexed, choose_rows
-from mmaptool.reading.storage import Storage, Window
+from mmaptool.reading.storage import Storage
 from mmaptool.reading.views import Selection
+from mmaptool.reading.windows import Window
 from mmaptool.store.columns import widen_bfloat16
 from mmaptool.store.schema import FieldSpec, Kind
 from mmaptool.units import MiB, bfloat16, format_count
@@ -70,15 +71,17 @@ class Field(Indexed):
         """Return the names that a category field's codes stand for, or None."""
         return self._reader.spec.categories
 
-    def windows(self, length: int, *, stride: int | None = None) -> Field:
+    def windows(self, length: int, *, stride: int | None = None, within_rows: bool = False) -> Field:
         """Return the field as one stream, cut into rows of `length` steps that start `stride` (or `length`) apart.
 
         A step is a token, a frame of a recording, an entry along a ragged row's first axis, or any other whole row.
+        With `within_rows`, each row is a series along its first axis, and no window crosses from one row to the next.
         """
         if self._reader.holds_windows or self.kind in ("text", "bytes"):
             holds = "windows" if self._reader.holds_windows else self.kind
             raise UsageError(f"{self._name!r} holds {holds}, not a stream of numbers", "convert text with --tokenizer")
-        window = whole_number("length", length, 1), whole_number("stride", length if stride is None else stride, 1)
+        sizes = whole_number("length", length, 1), whole_number("stride", length if stride is None else stride, 1)
+        window: Window = (*sizes, "within rows") if within_rows else sizes
         self._storage.reader(self._name, window)  # so that a field that has no windows is refused here
         return Field(self._storage, self._name, window)
 

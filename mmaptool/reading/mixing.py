@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeVar
@@ -20,7 +20,7 @@ from mmaptool.reading.permutations import shuffle_in_groups
 from mmaptool.reading.readers import FieldReader, scan
 from mmaptool.reading.rows import Indexed
 from mmaptool.reading.storage import Origin, Readers, Storage
-from mmaptool.reading.views import ChosenReader, join
+from mmaptool.reading.views import ChosenReader, end_to_end
 from mmaptool.store.schema import FieldSpec
 
 Source = TypeVar("Source", bound=Indexed)
@@ -86,12 +86,13 @@ class _Mix(Origin):
                     f"source {number} of the mix has {', '.join(fields)}, but source 0 has {', '.join(first)}",
                     "select() the same fields of each, or mix them after packed()",
                 )
-        one_of_each = [next(iter(fields.values())) for fields in (first, *others)]
-        draws = _Draws(one_of_each, self.weights, self.seed, self.length)
+        sources = [_Source.of(fields) for fields in (first, *others)]
+        draws = _Draws(sources, self.weights, self.seed, self.length)
         mixed = {}
-        for name, reader in first.items():
-            readers = [reader, *(fields[name] for fields in others)] if self.by_name else one_of_each
-            mixed[name] = _MixedReader(_common_spec([each.spec for each in readers]), readers, draws)
+        for name in first:
+            readers = [each.beneath[name] if self.by_name else each.first_reader for each in sources]
+            spec = _common_spec([each.spec for each in readers])
+            mixed[name] = _MixedReader(end_to_end(spec, readers), draws)
         return mixed
 
     def identify(self, readers: Readers) -> object:
@@ -99,6 +100,32 @@ class _Mix(Origin):
 
     def sources(self) -> tuple[Storage, ...]:
         return self.storages
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A _Source is one source of a mix, with `rows` rows.
+
+    If it is a subset or a mix, the readers `beneath` that are read directly, so that one gather may serve all sources.
+    `find` then turns its row numbers into theirs.
+    """
+
+    rows: int
+    beneath: Readers
+    find: Callable[[Indices], Indices] | None
+
+    @classmethod
+    def of(cls, fields: Readers) -> _Source:
+        """Look beneath the fields only if they all choose the same rows, which those of a join need not."""
+        first = next(iter(fields.values()))
+        chosen = {name: each for name, each in fields.items() if isinstance(each, ChosenReader)}
+        if len(chosen) < len(fields) or len({each.find for each in chosen.values()}) > 1:
+            return cls(first.rows, fields, None)
+        return cls(first.rows, {name: each.source for name, each in chosen.items()}, next(iter(chosen.values())).find)
+
+    @property
+    def first_reader(self) -> FieldReader:
+        return next(iter(self.beneath.values()))
 
 
 def _common_spec(specs: Sequence[FieldSpec]) -> FieldSpec:
@@ -188,12 +215,12 @@ class _Draws:
     many batches at a time where they are known ahead, and for all of a short mix that is read a lot.
     """
 
-    def __init__(self, sources: Sequence[FieldReader], weights: Sequence[float], seed: int, length: int) -> None:
+    def __init__(self, sources: Sequence[_Source], weights: Sequence[float], seed: int, length: int) -> None:
         """Prepare to turn positions in a mix into rows, which are numbered through all the sources end to end."""
         self.length = length
         self._sizes = np.array([source.rows for source in sources], np.int64)
-        self._firsts = np.cumsum([0, *(_beneath(source).rows for source in sources)], dtype=np.int64)
-        self._finders = {number: each.find for number, each in enumerate(sources) if isinstance(each, ChosenReader)}
+        self._firsts = np.cumsum([0, *(source.first_reader.rows for source in sources)], dtype=np.int64)
+        self._finders = {number: each.find for number, each in enumerate(sources) if each.find}
         self._turns = _Turns(weights)
         self._seed = f"mix {seed}"
         self._known: dict[bytes, Indices] = {}
@@ -248,14 +275,9 @@ class _Draws:
         return rows
 
 
-def _beneath(reader: FieldReader) -> FieldReader:
-    """Return the reader under a subset or a mix, or else the reader itself. One gather may then serve all sources."""
-    return reader.source if isinstance(reader, ChosenReader) else reader
-
-
 class _MixedReader(ChosenReader):
-    def __init__(self, spec: FieldSpec, sources: Sequence[FieldReader], draws: _Draws) -> None:
-        super().__init__(join(spec, [_beneath(source) for source in sources]), draws.length, draws.find)
+    def __init__(self, source: FieldReader, draws: _Draws) -> None:
+        super().__init__(source, draws.length, draws.find)
         self._draws = draws
 
     def expect(self, batches: Indices) -> None:

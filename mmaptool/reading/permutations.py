@@ -16,6 +16,7 @@ _ROUNDS = 8  # four suffice in theory, but leave neighbours measurably related w
 _GROUP_ROUNDS = 4  # these add modulo a side, which mixes more than the exclusive or of a few bits
 _LEAST_BITS = 12  # a narrower network reaches only some of the orders
 _MULTIPLIERS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA77)  # xxHash's primes
+_SPLITMIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
 
 class Permutation:
@@ -76,6 +77,18 @@ def shuffle_in_groups(places: Indices, sizes: Indices, groups: Indices, seed: st
     if len(outside):
         shuffled[outside] = shuffle_in_groups(shuffled[outside], sizes[outside], groups[outside], seed)
     return shuffled
+
+
+def uniform_at(positions: Indices, seed: str) -> NDArray[np.float64]:
+    """Return a random number from 0 up to 1 for each position. It is the output of SplitMix64 at that step."""
+    step, *multipliers = _SPLITMIX
+    state = positions.astype(np.uint64) * step + _keys(seed, 2).view("<u8")
+    for shift, multiplier in zip((30, 27), multipliers, strict=True):
+        state ^= state >> np.uint64(shift)
+        state *= multiplier
+    state ^= state >> np.uint64(31)
+    uniform: NDArray[np.float64] = (state >> np.uint64(11)) * 2.0**-53
+    return uniform
 
 
 def _keys(seed: str, count: int) -> NDArray[np.uint32]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -69,6 +70,11 @@ class FieldReader(ABC):
         runs = zip(self.take(rows), starts.tolist(), lengths.tolist(), strict=True)
         return [row.reshape(-1)[start : start + length] for row, start, length in runs]
 
+    def take_runs(self, rows: Indices, starts: Indices, length: int) -> NDArray[Any]:
+        """Return a copy of `length` values from within each row, from the start beside it, one run on each line."""
+        parts = self.take_parts(rows, starts, np.full_like(rows, length))
+        return np.array(parts, self.spec.dtype).reshape(len(rows), length)
+
     def stream(self) -> ValueStream | None:
         """Return the stored values as one stream, or None if they do not lie end to end anywhere."""
         return None
@@ -106,6 +112,13 @@ class FixedReader(FieldReader):
     def prefetch(self, rows: Indices) -> None:
         self.values.prefetch(rows, np.ones_like(rows))
 
+    def take_runs(self, rows: Indices, starts: Indices, length: int) -> NDArray[Any]:
+        return self._flat.take_runs(rows * math.prod(self.values.row_shape) + starts, length)
+
+    @functools.cached_property
+    def _flat(self) -> Stack:
+        return self.stream()
+
     def stream(self) -> Stack:
         if not self.spec.shape:
             return self.values
@@ -123,37 +136,6 @@ class FixedReader(FieldReader):
         if isinstance(piece, np.ndarray) and piece.flags.c_contiguous:
             return piece.reshape(-1)
         raise UsageError(f"the values of {self.spec.name!r} do not lie in order in the file", "convert it first")
-
-
-class WindowReader(FieldReader):
-    """A WindowReader cuts a stream into rows of `length` steps that start `stride` steps apart.
-
-    `step` is the shape of one step: nothing for a token, or the columns or channels of one moment.
-    """
-
-    holds_windows = True
-
-    def __init__(self, spec: FieldSpec, stream: ValueStream, step: tuple[int, ...], length: int, stride: int) -> None:
-        """Present a flat stream of values as rows of `length` steps that start `stride` steps apart.
-
-        `step` is the shape of one step: nothing for a token, or the channels of a frame of sound.
-        """
-        self._shape = (length, *step)
-        self.spec = FieldSpec(spec.name, "fixed", spec.dtype, self._shape, None, spec.categories, spec.tokenizer)
-        self._stream = stream
-        self._length = length * math.prod(step)  # in values, as is the stride
-        self._stride = stride * math.prod(step)
-        self.rows = max(0, (len(stream) - self._length) // self._stride + 1)
-
-    def row(self, index: int) -> NDArray[Any]:
-        return self._stream.run(index * self._stride, index * self._stride + self._length).reshape(self._shape)
-
-    def take(self, rows: Indices) -> NDArray[Any]:
-        runs = self._stream.take_runs(rows * self._stride, self._length)
-        return runs if len(self._shape) == 1 else runs.reshape(len(rows), *self._shape)
-
-    def prefetch(self, rows: Indices) -> None:
-        self._stream.prefetch(rows * self._stride, np.full_like(rows, self._length))
 
 
 class RaggedReader(FieldReader):
@@ -209,16 +191,20 @@ class RaggedReader(FieldReader):
 
     def take(self, rows: Indices) -> list[NDArray[Any]]:
         """Return these ragged rows as a list of arrays, each in its own shape."""
-        flat = self._take_runs(*self.locate(rows))
+        flat = self._slices(*self.locate(rows))
         if self.shapes is None:
             return flat
         return list(map(self._shaped, rows.tolist(), flat, self.shapes.take(rows).tolist()))
 
     def take_parts(self, rows: Indices, starts: Indices, lengths: Indices) -> list[NDArray[Any]]:
         segments, firsts, _ = self.locate(rows)
-        return self._take_runs(segments, firsts + starts, firsts + starts + lengths)
+        return self._slices(segments, firsts + starts, firsts + starts + lengths)
 
-    def _take_runs(self, segments: Indices, starts: Indices, stops: Indices) -> list[NDArray[Any]]:
+    def take_runs(self, rows: Indices, starts: Indices, length: int) -> NDArray[Any]:
+        segments, firsts, _ = self.locate(rows)
+        return self.values.take_runs(self.firsts.take(segments) + firsts + starts, length)
+
+    def _slices(self, segments: Indices, starts: Indices, stops: Indices) -> list[NDArray[Any]]:
         """Return the values of several ragged rows, each from its start to its stop in its shard, which `segments`
         numbers.
 

@@ -11,11 +11,10 @@ from typing import Any
 import xxhash
 
 from mmaptool.errors import UsageError
-from mmaptool.reading.readers import FieldReader, WindowReader
-from mmaptool.reading.streams import step_shape, stream_of
+from mmaptool.reading.readers import FieldReader
+from mmaptool.reading.windows import Window, open_windows
 
 Readers = Mapping[str, FieldReader]
-Window = tuple[int, int]  # length and stride
 
 
 class Origin(ABC):
@@ -47,7 +46,7 @@ class Storage:
     def __init__(self, origin: Origin, readers: Readers | None = None) -> None:
         """Hold the `origin` that opens the readers, and register with its sources so as to close with them."""
         self.origin: Origin | None = origin
-        self._windows: dict[tuple[str, Window], WindowReader] = {}
+        self._windows: dict[tuple[str, Window], FieldReader] = {}
         self._views: weakref.WeakSet[Storage] = weakref.WeakSet()
         for source in origin.sources():
             source._views.add(self)
@@ -86,8 +85,7 @@ class Storage:
         if window is None:
             return reader
         if (name, window) not in self._windows:
-            step = step_shape(reader, is_audio=self.holds_recordings(name))
-            self._windows[name, window] = WindowReader(reader.spec, stream_of(reader), step, *window)
+            self._windows[name, window] = open_windows(reader, window, is_audio=self.holds_recordings(name))
         return self._windows[name, window]
 
     def holds_recordings(self, name: str) -> bool:

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmaptool.errors import UsageError
 from mmaptool.reading import Indices
-from mmaptool.reading.meanings import holds_tokens
 from mmaptool.reading.readers import FieldReader, ValueStream, scan
 
 
@@ -18,39 +16,6 @@ def stream_of(reader: FieldReader) -> ValueStream:
     """Return a field's values as one stream: the stored one if there is any, and otherwise one made of its rows."""
     stored = reader.stream()
     return RowStream(reader) if stored is None else stored
-
-
-def step_shape(reader: FieldReader, *, is_audio: bool) -> tuple[int, ...]:
-    """Return the shape of one step along which `windows` cuts a field, or () if a step is a single value.
-
-    Ragged rows, tokens and recordings are sequences, whose first axis counts the steps. Any other row is one step.
-    """
-    spec = reader.spec
-    if spec.kind == "fixed":
-        step = spec.fixed_shape[1:] if is_audio or holds_tokens(spec) else spec.fixed_shape
-    elif None in spec.shape[1:]:
-        step = _common_step(reader)
-    else:
-        step = tuple(length for length in spec.shape[1:] if length is not None)
-    return step if math.prod(step) > 1 else ()
-
-
-def _common_step(reader: FieldReader) -> tuple[int, ...]:
-    """Return the shape that all ragged rows have after their first axis, which is one step of a window over them.
-
-    Raise UsageError if they differ in it.
-    """
-    steps: set[tuple[int, ...]] = set()
-    for rows in scan(reader.rows):
-        steps.update(map(tuple, np.unique(reader.row_shapes(rows)[:, 1:], axis=0).tolist()))
-        if len(steps) > 1:
-            one, other, *_ = sorted(steps)
-            raise UsageError(
-                f"windows run along the first axis of {reader.spec.name!r}, and after it some rows have the shape "
-                f"{one} and others {other}",
-                "take a subset() of the rows that are alike",
-            )
-    return steps.pop() if steps else ()
 
 
 class RowStream:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from mmaptool.errors import UsageError
 from mmaptool.reading import Indices
 from mmaptool.reading.readers import FieldReader, FixedReader
-from mmaptool.reading.storage import Origin, Readers, Storage, Window
+from mmaptool.reading.storage import Origin, Readers, Storage
+from mmaptool.reading.windows import Window
 from mmaptool.store.schema import FieldSpec
 
 
@@ -101,20 +102,23 @@ class ChosenReader(FieldReader):
     def take_parts(self, rows: Indices, starts: Indices, lengths: Indices) -> list[NDArray[Any]]:
         return self.source.take_parts(self.find(rows), starts, lengths)
 
+    def take_runs(self, rows: Indices, starts: Indices, length: int) -> NDArray[Any]:
+        return self.source.take_runs(self.find(rows), starts, length)
+
     def prefetch(self, rows: Indices) -> None:
         self.source.prefetch(self.find(rows))
 
 
-def join(spec: FieldSpec, readers: Sequence[FieldReader]) -> FieldReader:
+def end_to_end(spec: FieldSpec, readers: Sequence[FieldReader]) -> FieldReader:
     """Return one reader of the rows of readers that are alike, end to end."""
     mapped = [each.values for each in readers if isinstance(each, FixedReader) and each.values.in_memory]
     if len(mapped) == len(readers):  # then one gather serves them all
         return FixedReader(spec, [piece for values in mapped for piece in values.pieces])
-    return _JoinedReader(spec, readers)
+    return _ChainedReader(spec, readers)
 
 
-class _JoinedReader(FieldReader):
-    """A _JoinedReader reads several readers as one, by dividing each batch among them."""
+class _ChainedReader(FieldReader):
+    """A _ChainedReader reads several readers as one, by dividing each batch among them."""
 
     def __init__(self, spec: FieldSpec, readers: Sequence[FieldReader]) -> None:
         self._readers = readers

@@ -70,6 +70,11 @@ class ResumableLoader(DeviceLoader):
         """
         own, asker = vars(self)["batch_sampler"], sys._getframe(1)
         if (asker.f_globals.get("__name__"), asker.f_code.co_name) == ("accelerate.data_loader", "prepare_data_loader"):
+            if own.group is not None:
+                raise UsageError(
+                    "accelerator.prepare would divide the rows by its own ranks, and not by rank and world_size",
+                    "leave the loader out of prepare() and give it device=accelerator.device",
+                )
             self._prepared_by_accelerate = True
             return EveryRanksBatches(own)
         return own

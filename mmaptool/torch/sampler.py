@@ -12,19 +12,25 @@ from torch.utils.data import DistributedSampler
 from mmaptool.errors import InputError, UsageError
 from mmaptool.reading import Indices
 from mmaptool.reading.order import Schedule
+from mmaptool.torch.provenance import EpochRows
 
 _STATE_VERSION = 1
 _SAVED = ("seed", "epoch", "start", "batch_size", "world_size", "first")
 
 
-class EpochSampler(DistributedSampler[Indices]):
+class EpochSampler(DistributedSampler[Indices | EpochRows]):
     """An EpochSampler yields this rank's batches of row numbers. Each pass is the next epoch.
 
     Lightning takes any `DistributedSampler` to have divided the rows, and leaves its loader as it is.
     """
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, group: tuple[int, int] | None, *, tells_epoch: bool) -> None:
+        """`group` is the rank and the number of ranks, if the user gave them. With `tells_epoch`, each batch of row
+        numbers carries the seed and the epoch to the transform.
+        """
         self._next = schedule
+        self.group = group
+        self._tells_epoch = tells_epoch
         self.received: tuple[Schedule, int] | None = None  # an unfinished pass, and the batches that the loop has had
         self._loaded: Schedule | None = None  # a restored state, until a pass takes it up
         self._epochs_before = 0  # added to the epochs of a resumed run that counts from 0 again
@@ -32,8 +38,8 @@ class EpochSampler(DistributedSampler[Indices]):
     def set_epoch(self, epoch: int, *, start: int = 0) -> None:
         """Make the next pass this epoch, from its batch number `start`.
 
-        Frameworks call this before every pass, some counting from 0 again in a resumed run. So a state that was just
-        loaded outranks an epoch that is not later than its own, and the calls count on from there.
+        Frameworks call this before every pass, some counting from 0 again in a resumed run. So after a state is
+        loaded, a call for its epoch or an earlier one keeps the loaded place, and later calls count on from there.
         """
         if self._loaded is not None and not start and epoch <= self._loaded.epoch:
             self._epochs_before = self._loaded.epoch - epoch
@@ -48,7 +54,9 @@ class EpochSampler(DistributedSampler[Indices]):
         may be made before the process group.
         """
         rank, world_size = self._next.rank, self._next.world_size
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if self.group is not None:
+            rank, world_size = self.group
+        elif torch.distributed.is_available() and torch.distributed.is_initialized():
             rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
         if self._loaded is not None:
             return self._loaded.continued_by(self._next.batch_size, rank, world_size)
@@ -70,9 +78,10 @@ class EpochSampler(DistributedSampler[Indices]):
             schedule = schedule.at(schedule.epoch)
         return schedule.steps
 
-    def __iter__(self) -> Iterator[Indices]:
+    def __iter__(self) -> Iterator[Indices | EpochRows]:
         # A generator, because a DataLoader with workers calls this twice for a pass, and uses only the second.
-        yield from self.begin()
+        schedule = self.begin()
+        yield from (_with_epoch(rows, schedule) for rows in schedule) if self._tells_epoch else schedule
 
     def save(self) -> dict[str, Any]:
         """Return the place of the next batch that the loop has not received, as JSON values for a checkpoint."""
@@ -87,6 +96,7 @@ class EpochSampler(DistributedSampler[Indices]):
         Raise if that was of other data or another order, since rows would then be repeated or missed.
         """
         expected = self._next.describe()
+        weights = expected.pop("weights", None)
         if not isinstance(state, Mapping) or not {"version", "began_with", *expected, *_SAVED} <= set(state):
             raise UsageError("this is not the state of an mmaptool loader", "give what its state_dict() returned")
         if state["version"] != _STATE_VERSION:
@@ -95,6 +105,11 @@ class EpochSampler(DistributedSampler[Indices]):
             raise InputError(
                 "the state was saved by a loader of other data",
                 "give the loader the same dataset and views, or start a new epoch with set_epoch()",
+            )
+        if state.get("weights") != weights:
+            raise UsageError(
+                f"the state was saved {'with other' if 'weights' in state else 'without'} weights",
+                "give the loader the same weights as before, or start a new epoch with set_epoch()",
             )
         for name, value in expected.items():
             if state[name] != value:
@@ -132,4 +147,11 @@ class EveryRanksBatches:
             for rank in range(own.world_size)
         ]
         for step in zip(*ranks, strict=True):
-            yield from (batch.tolist() for batch in step)
+            yield from (_with_epoch(batch, own) for batch in step)
+
+
+def _with_epoch(rows: Indices, schedule: Schedule) -> EpochRows:
+    """Return a batch's row numbers as a list that also has the schedule's seed and epoch."""
+    listed = EpochRows(rows.tolist())
+    listed.epoch_seed = f"{schedule.seed} {schedule.epoch}"
+    return listed

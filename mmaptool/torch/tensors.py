@@ -18,10 +18,12 @@ from mmaptool.reading.field import Field, read
 from mmaptool.reading.meanings import IGNORED, TOKEN_FIELDS, marks_tokens
 from mmaptool.reading.rows import choose_rows, unbind
 from mmaptool.reading.sizing import tensor_dtype
+from mmaptool.torch.provenance import BytesRows
 from mmaptool.units import bfloat16
 
 _BFLOAT16 = bfloat16()
 _INT64 = np.dtype(np.int64)
+_SAMPLED_ROWS, _SAMPLED_BYTES = 16, 64  # These are enough to tell what kind of file a bytes field holds.
 
 
 Pad: TypeAlias = float | Mapping[str, float] | None
@@ -33,7 +35,9 @@ class TensorRows(torch.utils.data.Dataset[Any]):
     With `collated`, `__getitems__` returns the finished batch, and not a list of samples.
     """
 
-    def __init__(self, source: Dataset | Field, pad: Pad, *, attention_mask: bool, collated: bool) -> None:
+    def __init__(
+        self, source: Dataset | Field, pad: Pad, *, attention_mask: bool, collated: bool, transformed: bool
+    ) -> None:
         """Prepare to read a dataset's fields as tensors for a DataLoader, and settle what each is padded with.
 
         `pad` is one value, or a dict by field. With `collated`, a batch is returned whole and not as samples.
@@ -52,6 +56,8 @@ class TensorRows(torch.utils.data.Dataset[Any]):
         self._columns = {name: _Column(field, pad.get(name)) for name, field in fields.items()}
         padded = [name for name, column in self._columns.items() if column.is_padded]
         self._masks = _name_masks(padded, fields) if attention_mask else {}
+        # These are the fields that a transform might decode.
+        self.encoded = [name for name, field in fields.items() if transformed and field.kind == "bytes"]
         self.on_epoch: Callable[[int], None] | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -77,6 +83,10 @@ class TensorRows(torch.utils.data.Dataset[Any]):
             _cure_worker()  # Here, and not in worker_init_fn, which Lightning sets only if it is free.
         rows = np.asarray(choose_rows(indices, self._rows))
         batch = {name: column.read(rows) for name, column in self._columns.items()}
+        for name in self.encoded:
+            batch[name] = marked = BytesRows(batch[name])
+            marked.name, marked.numbers, marked.first_rows = name, rows.tolist(), self._columns[name].first_rows
+            marked.epoch_seed = getattr(indices, "epoch_seed", None)
         for name, mask in self._masks.items():
             batch[mask] = self._columns[name].attention_mask(rows)
         return batch if self._only is None else batch[self._only]
@@ -136,10 +146,18 @@ class _Column:
         self._dtype = tensor_dtype(field._reader.spec, windows=field._reader.holds_windows)
         self._pad = _check_pad(pad, field.name, self._dtype) if field.kind == "ragged" else None
         self._is_audio = field._storage.holds_recordings(field.name)
+        self._first_rows: list[bytes] = []
 
     @property
     def is_padded(self) -> bool:
         return self._pad is not None
+
+    def first_rows(self) -> list[bytes]:
+        """Return the first bytes of each of a bytes field's first rows, which are read only once."""
+        if not self._first_rows:
+            rows = self._field._reader.run(0, min(_SAMPLED_ROWS, len(self._field)))
+            self._first_rows = [row[:_SAMPLED_BYTES].tobytes() for row in rows]
+        return self._first_rows
 
     def attention_mask(self, rows: Indices) -> torch.Tensor:
         """Return 1 for each step of these rows and 0 for their padding, by length, since a real token may equal it."""

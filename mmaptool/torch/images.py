@@ -1,0 +1,158 @@
+"""`decode_images`: encoded images become one tensor, on threads.
+
+Pillow decodes them. torch resizes them, with the same filter as Pillow's and several times as fast. Both let go of the
+GIL meanwhile.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import random
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mmaptool.errors import InputError, UsageError
+from mmaptool.inputs.samples import colour, picture
+from mmaptool.inputs.samples.encoded import Encoded
+from mmaptool.machine.system.cores import usable_cores
+from mmaptool.torch.provenance import BytesRows
+
+# These are the defaults of torchvision's RandomResizedCrop.
+_SHARES_OF_AREA = 0.08, 1.0
+_NARROWEST, _WIDEST = 3 / 4, 4 / 3
+_ATTEMPTS = 10
+
+_MOST_THREADS = 16  # More would only wait for the GIL.
+
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+
+@dataclass(frozen=True)
+class ImageDecoder:
+    """An ImageDecoder is the transform that `decode_images` returns."""
+
+    size: int
+    augment: bool
+
+    def __call__(self, batch: Any) -> Any:
+        """Return the batch with each field of encoded images as one tensor."""
+        fields = batch if isinstance(batch, Mapping) else {"": batch}
+        encoded = {name: rows for name, rows in fields.items() if _is_list_of_bytes(rows)}
+        if not encoded:
+            raise UsageError(
+                "decode_images found no field of bytes in the batch",
+                "convert the images with --field image:jpeg, or leave out decode_images if they are stored as pixels",
+            )
+        decoded = {name: self._decode_field(rows) for name, rows in encoded.items() if _holds_images(rows)}
+        return {**batch, **decoded} if isinstance(batch, Mapping) else decoded.get("", batch)
+
+    def _decode_field(self, rows: list[bytes]) -> torch.Tensor:
+        """Decode one field of a batch. Each thread takes the next row that is left, and writes it into its place."""
+        pixels = np.empty((len(rows), 3, self.size, self.size), np.uint8)
+        work = iter(
+            list(zip(_with_names(rows), _seeds(rows) if self.augment else [None] * len(rows), pixels, strict=True))
+        )
+
+        def decode_the_rest() -> None:
+            for encoded, seed, place in work:
+                image = _decode(encoded)
+                place[:] = _centre(image, self.size) if seed is None else _augmented(image, self.size, seed)
+
+        threads = min(_count_threads(), len(rows))
+        with ThreadPoolExecutor(threads) as pool:
+            for future in [pool.submit(decode_the_rest) for _ in range(threads)]:
+                future.result()
+        return torch.from_numpy(pixels)
+
+
+def _is_list_of_bytes(rows: Any) -> bool:
+    return isinstance(rows, list | tuple) and len(rows) > 0 and isinstance(rows[0], bytes)
+
+
+def _holds_images(rows: list[bytes]) -> bool:
+    """Tell whether a field holds images. Its first rows are asked too, since all of a small batch may be corrupt."""
+    if any(map(picture.image_type, rows)):
+        return True
+    return isinstance(rows, BytesRows) and any(map(picture.image_type, rows.first_rows()))
+
+
+def _with_names(rows: list[bytes]) -> list[Encoded]:
+    """Return each image with the words that name it in an error."""
+    if isinstance(rows, BytesRows):
+        return [Encoded(f"row {row} of {rows.name!r}", each) for row, each in zip(rows.numbers, rows, strict=True)]
+    return [Encoded(f"image {place} of the batch", each) for place, each in enumerate(rows)]
+
+
+def _seeds(rows: list[bytes]) -> list[Any]:
+    """Return the seed of each image's crop. Where the loader's epoch is not known, torch's generator gives them."""
+    if isinstance(rows, BytesRows) and rows.epoch_seed is not None:
+        return [f"crop {rows.epoch_seed} {row}" for row in rows.numbers]
+    return torch.randint(2**62, (len(rows),), device="cpu").tolist()
+
+
+def _count_threads() -> int:
+    """Return this process's share of the cores, among the machine's ranks and the loader's workers."""
+    worker = torch.utils.data.get_worker_info()
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (worker.num_workers if worker else 1)
+    return max(1, min(usable_cores() // processes, _MOST_THREADS))
+
+
+def _decode(encoded: Encoded) -> Any:
+    """Return an image upright and in 8-bit RGB, or raise an error that names it."""
+    try:
+        with picture.opened(encoded) as image:
+            dtype = picture.pixel_dtype(image)
+            picture.load(image, encoded.where)
+            image = picture.upright(image, picture.orientation_of(image))
+            if dtype == np.uint16:  # Pillow would clip these values at 255.
+                image = picture.pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            elif dtype != np.uint8:
+                raise InputError(f"{encoded.where}: its pixels are {dtype}, which uint8 cannot hold")
+            return colour.as_rgb(image)
+    except InputError as error:  # Its own hint would name options of `convert`.
+        raise type(error)(
+            error.cause, "leave that row out with subset(), or replace its file and convert again"
+        ) from None
+
+
+def _centre(image: Any, size: int) -> NDArray[np.uint8]:
+    """Return what torchvision's `Resize(size)` and then `CenterCrop(size)` give."""
+    width, height = (int(size * side / min(image.size)) for side in image.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    return _resized(image, height, width)[:, top : top + size, left : left + size]
+
+
+def _augmented(image: Any, size: int, seed: str | int) -> NDArray[np.uint8]:
+    """Return what torchvision's `RandomResizedCrop(size)` and then `RandomHorizontalFlip()` give, for this seed."""
+    chance = random.Random(seed)  # Python promises the same values of `random` and `uniform` in every version.
+    pixels = _resized(image.crop(_random_box(image.width, image.height, chance)), size, size)
+    return pixels[:, :, ::-1] if chance.random() < 0.5 else pixels
+
+
+def _random_box(width: int, height: int, chance: random.Random) -> Box:
+    """Draw a box of a random area and shape within an image. If none fits, return the largest one at the centre."""
+    for _ in range(_ATTEMPTS):
+        area = width * height * chance.uniform(*_SHARES_OF_AREA)
+        ratio = math.exp(chance.uniform(math.log(_NARROWEST), math.log(_WIDEST)))
+        wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < wide <= width and 0 < high <= height:
+            left, top = int(chance.random() * (width - wide + 1)), int(chance.random() * (height - high + 1))
+            return left, top, left + wide, top + high
+    wide, high = min(width, round(height * _WIDEST)), min(height, round(width / _NARROWEST))
+    left, top = (width - wide) // 2, (height - high) // 2
+    return left, top, left + wide, top + high
+
+
+def _resized(image: Any, height: int, width: int) -> NDArray[np.uint8]:
+    """Return an RGB image at another size, as 3 × height × width, by bilinear resampling with antialiasing."""
+    # Pillow keeps four bytes for each pixel, and torch resizes that layout fastest.
+    pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    pixels = pixels.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
+    return torch.nn.functional.interpolate(pixels, (height, width), mode="bilinear", antialias=True).numpy()[0, :3]
