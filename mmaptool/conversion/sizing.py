@@ -11,11 +11,12 @@ from fractions import Fraction
 from typing import TypeVar
 
 from mmaptool.conversion.task import Task, read_as_stored
+from mmaptool.errors import InputError
 from mmaptool.inputs.content import measuring
 from mmaptool.inputs.source import Part, Source
 from mmaptool.store.columns import count_bytes, count_rows
 from mmaptool.store.writer import ShardLayout
-from mmaptool.units import KiB, MiB
+from mmaptool.units import KiB, MiB, format_count
 
 Item = TypeVar("Item")
 
@@ -121,10 +122,47 @@ def cut_by_rows(parts: Sequence[Part], rows: range, layout: ShardLayout, estimat
 
     Every part's count of rows must be known. The tasks' names start with `prefix`.
     """
+    part_ends = list(itertools.accumulate(part.rows or 0 for part in parts))
+    return _tasks_between(_task_edges(part_ends, rows, layout, estimate), parts, prefix)
+
+
+def refuse_other_length(parts: Sequence[Part], shard_rows: Sequence[int], split: str) -> None:
+    """Raise unless the counted rows that --add brings are as many as the dataset's, or as those of its `split`."""
+    found, expected = known_rows(parts) or 0, sum(shard_rows)
+    if found != expected:
+        owner = f"the split {split}" if split else "the dataset"
+        raise InputError(
+            f"{owner} has {format_count(expected, 'row')}, and the input gives {found:,}",
+            "--add needs one row for each of the dataset's, in the same order",
+        )
+
+
+def cut_to_match(parts: Sequence[Part], shard_rows: Sequence[int], estimate: Estimate) -> list[Task]:
+    """Divide all the rows into tasks whose shards have exactly these numbers of rows, as --add needs.
+
+    Every part's count of rows must be known. No part is divided twice, since each task that shares one has to read it.
+    """
+    part_ends = list(itertools.accumulate(part.rows or 0 for part in parts))
+    shard_starts = [0, *itertools.accumulate(shard_rows)]
+    least_rows = _LEAST_TASK_BYTES / max(estimate.row_bytes, 1)
+    firsts = [0]  # the first shard of each task
+    for shard, row in enumerate(shard_starts[1:-1], 1):
+        task_start = shard_starts[firsts[-1]]
+        is_in_a_later_part = bisect.bisect_right(part_ends, row) > bisect.bisect_right(part_ends, task_start)
+        if is_in_a_later_part and row - task_start >= least_rows:
+            firsts.append(shard)
+    bounds = [*firsts, len(shard_rows)]
+    tasks = _tasks_between([shard_starts[shard] for shard in bounds], parts, "")
+    spans = zip(tasks, itertools.pairwise(bounds), strict=True)
+    return [task._replace(shard_rows=tuple(shard_rows[first:stop])) for task, (first, stop) in spans]
+
+
+def _tasks_between(edges: Sequence[int], parts: Sequence[Part], prefix: str) -> list[Task]:
+    """Return a task for the rows between each two neighbouring row numbers."""
     starts = [0, *itertools.accumulate(part.rows or 0 for part in parts)]
     total = starts[-1]
     tasks: list[Task] = []
-    for start, stop in itertools.pairwise(_task_edges(starts[1:], rows, layout, estimate)):
+    for start, stop in itertools.pairwise(edges):
         # The first task takes any empty parts before its rows, and the last those after, for what they may report.
         first = bisect.bisect_right(starts, start) - 1 if start else 0
         last = bisect.bisect_left(starts, stop) if stop < total else len(parts)

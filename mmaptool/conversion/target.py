@@ -69,6 +69,10 @@ class OutputTarget(ABC):
         """Return the rows that each split has, and will keep."""
         return {}
 
+    def shard_rows(self) -> dict[str, list[int]]:
+        """Return how many rows each shard of each split must have, or nothing if the conversion may choose."""
+        return {}
+
     @abstractmethod
     def stored_fields(self, fields: tuple[FieldSpec, ...], reading: ReadOptions) -> tuple[FieldSpec, ...]:
         """Return a source's fields as this output will hold them, or raise if it cannot."""

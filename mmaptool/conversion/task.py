@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mmaptool.conversion.nonfinite import count_nonfinite
 from mmaptool.conversion.workers import BlockPool
 from mmaptool.errors import InputError
 from mmaptool.files import fs
@@ -44,6 +45,7 @@ class Task(NamedTuple):
     size: int  # bytes of input
     skip: int = 0
     rows: int | None = None
+    shard_rows: tuple[int, ...] = ()  # of each of its shards, if they must match those of a dataset
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Pass:
     layout: ShardLayout
     make_writer: Callable[[ShardLayout, Path, ShardProgress | None], ShardWriter] = ShardWriter
     writer_memory: int = 0
+    is_last: bool = False  # It writes the output's own shards, and not scratch.
     folder: str = ""  # It is named once the pass has been cut into tasks.
 
 
@@ -180,7 +183,10 @@ class _TaskWriter:
                 yield Cursor(part_index, block_index, 0), block
 
     def _read(self, cursor: Cursor, block: Block[Batch]) -> tuple[Cursor, int, Batch]:
-        return cursor, block.size, read_as_stored(block, self._pass.source, self._pass.layout)
+        batch = read_as_stored(block, self._pass.source, self._pass.layout)
+        if self._pass.is_last:
+            batch = replace(batch, tally=batch.tally + count_nonfinite(batch.columns))
+        return cursor, block.size, batch
 
     def _write(self, cursor: Cursor, batch: Batch) -> None:
         """Write those of a batch's rows that belong to this task, starting a new shard whenever one is full."""
@@ -211,8 +217,10 @@ class _TaskWriter:
 
         The counts of bytes and time that decide when to sync start again from here.
         """
-        stem = self._journal.local / f"{len(self._receipt.shards):06d}"
-        writer = self._pass.make_writer(self._pass.layout, stem, resume)
+        number, layout = len(self._receipt.shards), self._pass.layout
+        if number < len(self._task.shard_rows):
+            layout = replace(layout, max_rows=self._task.shard_rows[number])
+        writer = self._pass.make_writer(layout, self._journal.local / f"{number:06d}", resume)
         self._synced_ahead_bytes = self._checkpoint_bytes = writer.nbytes
         self._checkpoint_time = time.monotonic()
         return writer

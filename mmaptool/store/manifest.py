@@ -8,7 +8,7 @@ import os
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -124,6 +124,7 @@ class Manifest:
     fields: tuple[FieldSpec, ...]
     shards: tuple[Shard, ...]
     conversions: tuple[Mapping[str, Any], ...] = ()  # the options and input checksums of each, as JSON
+    additions: tuple[Mapping[str, Any], ...] = ()  # the fields that each --add gave it, and its options
 
     @property
     def rows(self) -> int:
@@ -139,8 +140,31 @@ class Manifest:
         shares = [conversion["options"].get("split") for conversion in self.conversions]
         return [name for each in shares if isinstance(each, list) for name, *_ in each]
 
+    @property
+    def added_names(self) -> list[str]:
+        """Return the names of the fields that --add gave the dataset."""
+        return [name for addition in self.additions for name in addition["fields"]]
+
     def files(self) -> Iterator[ShardFile]:
         return (file for shard in self.shards for file in shard)
+
+    def without_fields(self, names: Collection[str]) -> Manifest:
+        """Return the manifest without those of these fields that it has.
+
+        An addition that loses a field loses its identity too, so that its command is no longer taken to be up to date.
+        """
+        additions = []
+        for addition in self.additions:
+            kept = [name for name in addition["fields"] if name not in names]
+            if kept:
+                additions.append(
+                    addition if kept == addition["fields"] else {**addition, "fields": kept, "identity": ""}
+                )
+        fields = tuple(spec for spec in self.fields if spec.name not in names)
+        shards = tuple(
+            Shard(shard.rows, {spec.name: shard.files[spec.name] for spec in fields}) for shard in self.shards
+        )
+        return replace(self, fields=fields, shards=shards, additions=tuple(additions))
 
     def locate(self, folder: fs.PathName) -> list[StoredField]:
         """Return where each field's rows lie, for the dataset in `folder`."""
@@ -163,6 +187,8 @@ class Manifest:
             "shards": map(asdict, self.shards),
             "conversions": self.conversions,
         }
+        if self.additions:
+            lists["additions"] = self.additions
         yield f'{{"format": "{FORMAT_NAME}", "version": {VERSION}, "rows": {self.rows},\n'.encode()
         for key, entries in lists.items():
             yield f'"{key}": [\n'.encode()
@@ -339,6 +365,7 @@ def _parse_manifest(document: Mapping[str, Any]) -> Manifest:
         tuple(map(_parse_field, document["fields"])),
         tuple(map(Shard.from_dict, document["shards"])),
         tuple(document["conversions"]),
+        tuple(map(_parse_addition, document.get("additions", ()))),
     )
     names = {spec.name for spec in manifest.fields}
     _expect(len(names) == len(manifest.fields) > 0, "it has no fields, or two of one name")
@@ -365,6 +392,15 @@ def _parse_field(entry: Mapping[str, Any]) -> FieldSpec:
     columns, categories = (tuple(map(_text, entry[key])) if key in entry else None for key in ("columns", "categories"))
     tokenizer = dict(entry["tokenizer"]) if "tokenizer" in entry else None
     return FieldSpec(name, kind, dtype, shape, columns, categories, tokenizer)
+
+
+def _parse_addition(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "fields": list(map(_text, entry["fields"])),
+        "options": dict(entry["options"]),
+        "read_as": dict(entry["read_as"]),
+        "identity": _text(entry["identity"]),
+    }
 
 
 def _restore_tuples(descr: Any) -> Any:
