@@ -18,7 +18,7 @@ from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in, is_dat
 
 # What says how values become fields. How a file is written, such as its delimiter, is that file's own affair.
 _INHERITED = (
-    *("fill", "na", "date_format", "hash"),
+    *("fill", "na", "date_format"),
     *("chat", "max_length"),
     *("image_size", "short_side", "quality", "sample_rate", "mono"),
 )
@@ -61,8 +61,27 @@ def take_after(
     if not reading.field:
         taken |= {"field": made_with.get("field", ()), "drop": reading.drop or made_with.get("drop", ())}
     model = Model(path, manifest.fields, inherited=not reading.field)
-    precedent = Precedent(path, recorded, first.get("read_as"), meaning_in(manifest))
-    return replace(reading, model=model, precedent=precedent, **taken)
+    precedent = Precedent(path, recorded, first.get("read_as"), meaning_in(manifest), has_unknown_code(manifest))
+    return _with_codings(replace(reading, model=model, precedent=precedent, **taken), inputs, manifest)
+
+
+def _with_codings(reading: ReadOptions, inputs: Sequence[Input], manifest: Manifest) -> ReadOptions:
+    """Return the options with the model's --vocabulary and --hash, beside any that the user gave.
+
+    Arrays and datasets are taken to hold finished codes, unless the model's ids came in the same format.
+    """
+    formats = {item.format.name: item.format.reader.has_headers for item in inputs if not item.error}
+    earlier = [
+        conversion
+        for conversion in manifest.conversions
+        if conversion.get("read_as", {}).get("codings")
+        and any(name in conversion["options"]["input_formats"] or not is_array for name, is_array in formats.items())
+    ]
+    if not earlier:
+        return reading
+    from mmaptool.conversion.codings import with_codings  # It loads pyarrow.
+
+    return with_codings(reading, earlier[-1]["read_as"]["codings"])
 
 
 def first_manifest(path: str) -> Manifest:

@@ -64,6 +64,10 @@ class Recipe:
         """
         if reading.image_size and not any(item.format.name in _IMAGE_HOLDERS for item in inputs):
             raise UsageError(f"--image-size is for image files, and {inputs[0].path} holds none", "leave it out")
+        if reading.vocabulary or reading.hash:
+            from mmaptool.conversion.codings import with_codings
+
+            reading = with_codings(reading)
         intake = Intake(inputs, _options_before_steps(inputs, reading), among)
         encoder = None
         if reading.tokenizer:
@@ -75,7 +79,8 @@ class Recipe:
     @property
     def base_memory(self) -> int:
         """Return the memory that the libraries for these inputs hold, whatever their rows are."""
-        return self.intake.first_reader.base_memory + (self.encoder.tokenizer.memory if self.encoder else 0)
+        tokenizer_memory = self.encoder.tokenizer.memory if self.encoder else 0
+        return self.intake.first_reader.base_memory + tokenizer_memory + self.reading.coding_memory
 
     @cached_property
     def stamps(self) -> Sequence[Stamp]:
@@ -96,6 +101,10 @@ class Recipe:
         options |= self.intake.first_reader.recipe()
         if self.encoder:
             options["tokenizer"] = self.encoder.record
+        if self.reading.codings:
+            from mmaptool.conversion.codings import recorded_options
+
+            options |= recorded_options(self.reading.codings)
         if self.user_map:
             options |= self.user_map.recipe("map")
         if self.reading.model and self.reading.like:

@@ -20,6 +20,7 @@ from mmaptool.errors import InputError
 from mmaptool.inputs.settling import settle_inputs
 from mmaptool.inputs.source import Lessons, Source, Survey
 from mmaptool.machine.system.cores import usable_cores
+from mmaptool.schema.coding import IDS_OF
 from mmaptool.schema.picks import GROUP, UnknownColumnError
 from mmaptool.schema.rows import Contradiction, NeedsMemory, NewCategory, WrongCut, WrongGuess
 from mmaptool.store.writer import ShardLayout, no_header
@@ -59,7 +60,11 @@ def settle(recipe: Recipe, target: OutputTarget, survey: Survey, lessons: Lesson
     if recipe.reading.precedent:
         from mmaptool.conversion.precedent import refuse_other_meaning
 
-        refuse_other_meaning(recipe.reading.precedent, source.conventions)
+        precedent = recipe.reading.precedent
+        if recipe.reading.codings:  # They have been checked with the fields, which allows a vocabulary to grow.
+            others = {subject: value for subject, value in precedent.meaning.items() if not subject.startswith(IDS_OF)}
+            precedent = precedent._replace(meaning=others)
+        refuse_other_meaning(precedent, source.conventions)
     groups = [spec for spec in source.fields if spec.name == GROUP]
     stored = target.stored_fields(tuple(spec for spec in source.fields if spec.name != GROUP), recipe.reading)
     scratch_layout = ShardLayout((*stored, *groups), no_header, checksums=False)

@@ -28,6 +28,7 @@ from mmaptool.schema.assembly import Assembly, needs_cells
 from mmaptool.schema.choice import INT64, Choice, choose, is_safe_guess, only_widens
 from mmaptool.schema.evidence import Evidence, Profile, Questions
 from mmaptool.schema.groups import GROUP_FIELD, group_keys
+from mmaptool.schema.id_precedent import meaning_of_ids, refuse_other_codes
 from mmaptool.schema.inquiry import Inquiry, lacks_categories, profile_of
 from mmaptool.schema.picks import GROUP, UnknownColumnError, columns_of
 from mmaptool.schema.rows import Batch, NeedsMemory, Records, Request, WrongGuess, check_width, join_batches
@@ -72,7 +73,9 @@ class Columns:
         readers = intake.readers.values()
         record_memory = lessons.long_record.memory if lessons.long_record else 0
         per_job = max(record_memory, *(reader.job_memory for reader in readers))
-        self.memory = Memory(intake.first_reader.base_memory, per_job, lessons.long_record)
+        self.memory = Memory(
+            intake.first_reader.base_memory + intake.options.coding_memory, per_job, lessons.long_record
+        )
         self.parts, headers = intake.cut(survey, self.memory, exact=lessons.exact_cuts)
         self._reader = RecordReader(intake, None if lessons.room is None else record_memory, types=headers.types)
         self.memory = self.memory._replace(per_job=max(per_job, headers.job_memory))
@@ -266,7 +269,7 @@ class Columns:
         if self._lessons.room is None:
             return
         memory = sum(_memory_of(evidence.categories, copies=2) for evidence in profile.columns.values())
-        if memory > self._lessons.room - self.intake.first_reader.base_memory:
+        if memory and memory > self._lessons.room - self.intake.first_reader.base_memory:
             name = max(profile.columns, key=lambda name: len(profile.columns[name].categories))
             raise NeedsMemory(f"column {name!r}: holding its categories", memory)
 
@@ -324,6 +327,7 @@ def _source(columns: Columns, profile: Profile, *, is_guess: bool) -> Source:
     choices = choose(inquiry.picks, profile, options)
     if options.precedent:
         _check_time_zones(choices, profile, options.precedent)
+        refuse_other_codes(choices, options.precedent)
     if options.date_format or any(choice.spec.kind == "text" for choice in choices):
         from mmaptool.schema.surprises import warn_of_surprises
 
@@ -382,12 +386,15 @@ def _conventions(intake: Intake, choices: Sequence[Choice]) -> dict[str, Any]:
         formats[name] = {"revision": reader.revision}
         with contextlib.suppress(InputError):  # The error is met again when that input is read.
             formats[name] |= reader.conventions(next(item for item in intake.inputs if item.format.name == name))
+        if intake.options.codings:
+            formats[name]["meaning"] = formats[name].get("meaning", {}) | meaning_of_ids(choices)
+    codings = [[coding.flag, coding.columns, coding.value] for coding in intake.options.codings]
     dates = {
         choice.spec.name: {"zoned": choice.zoned, "order": choice.date_order}
         for choice in choices
         if choice.reads and choice.spec.dtype.kind == "M"
     }
-    return {"formats": formats, "dates": dates} if dates else {"formats": formats}
+    return {key: value for key, value in {"formats": formats, "dates": dates, "codings": codings}.items() if value}
 
 
 @dataclass(frozen=True)
@@ -434,8 +441,12 @@ class _Batches:
 
         Only the cells of tables take the path that needs pyarrow.
         """
-        assembly = Assembly
-        if needs_cells(self.choices, records):
+        assembly: type[Assembly] = Assembly
+        if self.reader.intake.options.codings:
+            from mmaptool.schema.id_assembly import IdAssembly
+
+            assembly = IdAssembly
+        elif needs_cells(self.choices, records):
             from mmaptool.schema.cell_assembly import CellAssembly  # It loads pyarrow, which arrays do not need.
 
             assembly = CellAssembly

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mmaptool.errors import InputError
 
 if TYPE_CHECKING:
+    from mmaptool.schema.coding import Coding
     from mmaptool.store.schema import FieldSpec
 
 
@@ -31,6 +32,7 @@ class Precedent(NamedTuple):
     options: Mapping[str, Any]  # those that it was made with, as its manifest records them
     read_as: Mapping[str, Any] | None  # the manifest's entry of that name; None if it is too old to have one
     meaning: Mapping[str, Any] = {}  # what must be the same in all its rows, from all its conversions
+    has_unknown_code: bool = False  # --unknown last has given the code after the last one a meaning
 
     def conventions(self, format_name: str) -> Mapping[str, Any]:
         """Return what `Reader.conventions` said of the first input in a format, or nothing if that is not known."""
@@ -53,6 +55,12 @@ class Rules:
     split_by: str | None = None
     model: Model | None = None  # no option of its own, and so never recorded
     precedent: Precedent | None = None  # likewise; it stays where a step such as --map comes before the model
+    codings: tuple[Coding, ...] = ()  # `vocabulary` and `hash`, once they have been opened
+
+    @property
+    def coding_memory(self) -> int:
+        """Return the memory that the vocabularies hold. One that several codings share is counted once."""
+        return sum({id(coding.coder): coding.coder.memory for coding in self.codings}.values())
 
     @property
     def takes_all(self) -> bool:

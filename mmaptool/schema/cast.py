@@ -223,14 +223,16 @@ def relabel(column: Column, spec: FieldSpec, target: FieldSpec) -> Column:
 
     Two inputs may number the same categories, or order the same columns, differently. In one field they must agree.
     """
-    if isinstance(column, Ragged) or spec is target:
+    if spec is target:
         return column
+    if isinstance(column, Ragged):
+        return replace(column, values=flat_values(relabel(column.values, spec, target)))
     if spec.categories is not None and target.categories is not None and spec.categories != target.categories:
         # The code after the last stands for any name that is not among them.
         codes, unknown = {name: code for code, name in enumerate(target.categories)}, len(target.categories)
         recoded = np.array([*(codes.get(name, unknown) for name in spec.categories), unknown]).take(column, mode="clip")
         return np.where(column < 0, column, recoded)
-    if spec.columns and target.columns and spec.columns != target.columns:
+    if spec.columns and target.columns and spec.columns != target.columns and column.ndim > 1:
         places = {name: place for place, name in enumerate(spec.columns)}
         return column[:, [places[name] for name in target.columns]]
     return column

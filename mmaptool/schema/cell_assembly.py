@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -62,15 +62,24 @@ class CellAssembly(Assembly):
         cells = self._cells(name, choice)
         if cells.is_coded and categories is not None:
             return self._coded(name, cells, categories, choice)
+        if categories is not None and not choice.reads:
+            return self._in_rows(name, cells, choice, lambda: _codes(self._text(name, cells, choice), categories))
         if not choice.reads:
-            text = self._text(name, cells, choice)
-            return bytes_of(text) if categories is None else _codes(text, categories)
+            return bytes_of(self._text(name, cells, choice))
         is_text_to_decode = choice.pick.type and is_text(cells.values.type) and not cells.lengths
         if is_text_to_decode and (choice.spec.shape or holds_lists(cells)):
             cells = self._lists_in(name, cells)
         if cells.null_lists:
             warnings.warn(f"column {name!r} has missing lists, which become empty rows", stacklevel=1)
         return self._shaped(name, self._values(name, cells, choice.reads[0], choice), cells, choice.spec)
+
+    def _in_rows(self, name: str, cells: Cells, choice: Choice, find_codes: Callable[[], NDArray[Any]]) -> Column:
+        """Return the codes of a column's categories or ids as rows, which are lists if its cells are."""
+        lacks_lists = len(cells.lengths) < len(choice.spec.shape)  # Its nulls are then missing lists, with no code.
+        if cells.null_lists:
+            warnings.warn(f"column {name!r} has missing lists, which become empty rows", stacklevel=1)
+        codes = np.zeros(len(cells.values), np.int64) if lacks_lists else find_codes()
+        return self._shaped(name, codes, cells, choice.spec)
 
     def _coded(self, name: str, cells: Cells, categories: tuple[str, ...], choice: Choice) -> NDArray[Any]:
         """Return the codes of a column that its file already stores as categories, renumbered to match the field's.
@@ -98,7 +107,7 @@ class CellAssembly(Assembly):
         lists, others = as_lists(cells)
         if others.any():
             row = int(others.argmax())
-            reason = f"expected a list like [0.1, 0.2], found {_shown(cells, row)}"
+            reason = f"expected a list like [0.1, 0.2], found {shown(cells, row)}"
             raise self._unfit(name, row, reason, hint_for_gap(str(cells.values[row])))
         return lists if lists.lengths[0].any() else replace(lists, values=pa.nulls(0))
 
@@ -153,7 +162,7 @@ class CellAssembly(Assembly):
         cells = self._rows.columns.get(name) or Cells(pa.nulls(self._rows.count))
         if isinstance(cells, Typed):  # picked as a category
             cells = cells_of_column(cells.values)
-        if cells.refusal or (cells.lengths and (choice.pick.packed or not choice.reads)):
+        if cells.refusal or (cells.lengths and (choice.pick.packed or choice.spec.kind in ("text", "bytes"))):
             raise self._unfit(name, 0, f"it {cells.refusal or 'holds lists'}", "leave the column out with --field")
         return cells
 
@@ -236,7 +245,7 @@ class CellAssembly(Assembly):
         lacks_date_order = read.kind == "M" and not choice.date_order
         for index in np.flatnonzero(words).tolist():
             row, expected = cells.row_of(index), _EXPECTED.get(read.kind, "a number")
-            reason = f"{self._place(name, row)}: expected {expected}, found {_shown(cells, index)}"
+            reason = f"{self._place(name, row)}: expected {expected}, found {shown(cells, index)}"
             word = str(cells.values[index])
             if lacks_date_order and re.match(spelling.whole_cell(spelling.OTHER_DATES[0]), word):
                 raise InputError(f"{reason}, and the column does not tell day from month", hint_for_date(word))
@@ -257,7 +266,7 @@ class CellAssembly(Assembly):
         """
         beyond_integers = np.isfinite(value) and abs(value) > 2**64
         if not (beyond_integers and (choice.pick.type or self._rules.dtype)):
-            reason = f"{_shown(cells, index)} cannot be held exactly by float64"
+            reason = f"{shown(cells, index)} cannot be held exactly by float64"
             raise self._unfit(name, cells.row_of(index), reason, OWN_FIELD_HINT)
 
     def _is_cast_asked_for(self, choice: Choice) -> bool:
@@ -268,7 +277,7 @@ class CellAssembly(Assembly):
         index = decoding.first_rounded(cells.values, values)
         if index is not None:
             as_text, as_floats = (retyping(name, kind, self._rules) for kind in ("text", "float64"))
-            reason = f"{_shown(cells, index)} has more digits than float64 holds"
+            reason = f"{shown(cells, index)} has more digits than float64 holds"
             raise self._unfit(name, cells.row_of(index), reason, f"keep them with {as_text}, or round with {as_floats}")
 
     def _text(self, name: str, cells: Cells, choice: Choice) -> pa.Array:
@@ -329,7 +338,7 @@ def _fits(decoded: Decoded, read: np.dtype[Any], cells: Cells, choice: Choice) -
     return np.result_type(dtype, read) == read or bool(cells.notation and (dtype, read) == (INT64, UINT64))
 
 
-def _shown(cells: Cells, index: int) -> str:
+def shown(cells: Cells, index: int) -> str:
     """Return a cell in quotes for a message, cut short if it is long."""
     return repr(shortened(str(cells.values[index])))
 

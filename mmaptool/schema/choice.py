@@ -68,7 +68,7 @@ def choose(picks: Sequence[Pick], profile: Profile, rules: Rules) -> list[Choice
     profile = _with_earlier_date_orders(picks, profile, rules)
     stored = [pick for pick in picks if pick.name != GROUP]
     are_all_numbers = all(_is_plain_number(profile.columns[pick.columns[0]]) for pick in stored)
-    if not (rules.field or rules.model) and len(stored) > 1 and are_all_numbers:
+    if not (rules.field or rules.model or rules.codings) and len(stored) > 1 and are_all_numbers:
         picks = [Pick("data", tuple(pick.name for pick in stored)), *picks[len(stored) :]]
     fill, fills_by_column = resolve_fills(picks, list(profile.columns), rules)
     choices = []
@@ -106,6 +106,8 @@ def _choose(draft: Choice, profile: Profile, rules: Rules) -> Choice:
     another, and integers with missing cells become floats, which have NaN.
     """
     pick = draft.pick
+    if pick.codings:
+        return replace(draft, spec=_field_of_codes(pick, profile))
     members = [_own_type(name, pick, profile, draft.fill_for(name), rules) for name in pick.columns]
     natural = _packed(pick, members) if pick.packed else replace(members[0], name=pick.name)
     _check_type(natural, None if pick.name == GROUP else pick.type)
@@ -135,6 +137,21 @@ def _choose(draft: Choice, profile: Profile, rules: Rules) -> Choice:
         zoned="zoned" in columns[0].signs,
         date_order=_date_order(columns[0], rules.date_format),
     )
+
+
+def _field_of_codes(pick: Pick, profile: Profile) -> FieldSpec:
+    """Return the field for the codes of some ids, whose rows have the shape that the ids have. --dtype leaves it be."""
+    members = []
+    for name in pick.columns:
+        evidence = profile.columns[name]
+        if evidence.refusal:
+            raise UnfitColumnError(name, evidence.refusal, f"leave it out with --drop {pasted(name, 'COLUMN')}")
+        shape = _shape(evidence, profile.rows)
+        if evidence.typed and evidence.typed.spec.kind in ("fixed", "ragged"):
+            shape = evidence.typed.spec.shape
+        members.append(FieldSpec(name, dtype=INDEX_DTYPE).with_shape(shape))
+    spec = _packed(pick, members) if pick.packed else replace(members[0], name=pick.name)
+    return replace(spec, dtype=parse_dtype(pick.type).newbyteorder("<")) if pick.type else spec
 
 
 def _asked_dtype(pick: Pick, natural: FieldSpec, rules: Rules) -> np.dtype[Any] | None:
@@ -173,22 +190,25 @@ def _own_type(name: str, pick: Pick, profile: Profile, fill: str | None, rules: 
     if evidence.typed:
         return evidence.typed.spec
     read = _read_as(pick, evidence)
-    if evidence.refusal or (evidence.lengths and isinstance(read, str)):
+    if evidence.refusal or (evidence.lengths and isinstance(read, str) and read != "category"):
         reason = evidence.refusal or ("holds lists, not text" if pick.type else "holds lists of text")
         hint = f"leave it out with --drop {pasted(name, 'COLUMN')}"
         if "numeral" in evidence.signs:
             hint = f"to read numbers in quotes as numbers, give {retyping(name, 'float64', rules)}"
         elif reason in LISTS_FOR_TEXT and not pick.type:
             hint = f"keep each list as JSON with {retyping(name, 'text', rules)}, or {hint}"
+            if not evidence.refusal:
+                hint = f"give its items codes with {retyping(name, 'category', rules)}, --vocabulary or --hash; {hint}"
         raise UnfitColumnError(name, reason, hint)
     if not isinstance(read, str):
         return FieldSpec(name, dtype=read).with_shape(_shape(evidence, profile.rows))
     if read != "category":
         return FieldSpec.text(name) if read == "text" else FieldSpec.blob(name)
     names = set(evidence.categories)
-    if evidence.rows < profile.rows or "null" in evidence.signs:
+    if (evidence.rows < profile.rows and not evidence.lengths) or "null" in evidence.signs:
         names.add(fill or "")  # Missing cells are a category too.
-    return FieldSpec(name, dtype=INDEX_DTYPE, categories=(*evidence.order, *sorted(names.difference(evidence.order))))
+    categories = (*evidence.order, *sorted(names.difference(evidence.order)))
+    return FieldSpec(name, dtype=INDEX_DTYPE, categories=categories).with_shape(_shape(evidence, profile.rows))
 
 
 def _packed(pick: Pick, members: Sequence[FieldSpec]) -> FieldSpec:
@@ -290,6 +310,8 @@ def _is_safe(choice: Choice, evidence: Evidence) -> bool:
         return True
     if not all(evidence.lengths):  # At some depth, no list has been seen.
         return False
+    if choice.pick.codings:  # Missing cells do not show whether the column holds lists.
+        return evidence.rows > 0
     if choice.reads:  # It must be all numbers, or all dates or truth values, and not a mixture or nothing yet.
         return bool(evidence.dtypes) != bool(evidence.kinds) and "text" not in evidence.kinds
     is_mostly_words = evidence.kinds in ({"text"}, {"bytes"}) and evidence.words > evidence.numbers

@@ -37,6 +37,7 @@ from mmaptool.schema.cells import (
 from mmaptool.schema.dates import is_date, respell
 from mmaptool.schema.evidence import Evidence, Questions, Word, extremes
 from mmaptool.schema.hints import MOST_SHOWN
+from mmaptool.schema.id_cells import evidence_on_ids
 from mmaptool.schema.rows import Typed
 from mmaptool.schema.spelling import DAY_FIRST, MONTH_FIRST, whole_cell
 from mmaptool.schema.vectors import as_lists, holds_lists
@@ -291,6 +292,8 @@ def evidence_on(name: str, cells: Cells, rows: int, questions: Questions) -> Evi
 
     `questions` says which columns need no look, since --field gave their type, and whose categories to collect.
     """
+    if name in questions.ids:
+        return evidence_on_ids(cells, rows)
     lenient = name in questions.lenient
     if lenient and holds_lists(cells):
         cells, _ = as_lists(cells)

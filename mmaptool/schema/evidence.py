@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmaptool.errors import InputError
+from mmaptool.schema.hints import pasted
 from mmaptool.schema.widening import ColumnType
 
 MAX_CATEGORIES = 200_000  # their names are in the manifest, which every reader loads
@@ -91,6 +92,7 @@ class Questions(NamedTuple):
     lenient: frozenset[str] = frozenset()  # the user says that they are numbers
     categories: frozenset[str] = frozenset()
     date_format: str | None = None
+    ids: frozenset[str] = frozenset()  # only whether they hold lists
 
 
 @dataclass
@@ -121,7 +123,9 @@ class Profile:
             if len(self.columns[name].categories) > MAX_CATEGORIES:
                 raise InputError(
                     f"column {name!r} has more than {MAX_CATEGORIES:,} categories, the most that a field may have",
-                    "keep it as text, with --field COLUMN:text",
+                    f"if they are ids, list them in a file and give --vocabulary {pasted(name, 'COLUMN', '=FILE')}, "
+                    f"or hash them with --hash {pasted(name, 'COLUMN', '=N')}; "
+                    f"or keep them as text with --field {pasted(name, 'COLUMN', ':text')}",
                 )
 
 

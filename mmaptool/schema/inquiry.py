@@ -116,14 +116,16 @@ class Inquiry:
             return Request(), Questions(date_format=self.rules.date_format)
 
         def picked_as(*types: str | None) -> frozenset[str]:
-            return frozenset(columns_of(pick for pick in self.picks if pick.type in types))
+            return frozenset(columns_of(pick for pick in self.picks if pick.type in types and not pick.codings))
 
         numeric = picked_as(*({pick.type for pick in self.picks} - {None, "text", "category", "jpeg", "bytes"}))
         text = picked_as("text", "category", "jpeg", "bytes")
+        ids = frozenset(columns_of(pick for pick in self.picks if pick.codings))
         request = Request(
             # Where later records may bring names that a pattern matches, every column must be read.
             columns=frozenset(columns_of(self.picks)) if self.is_complete or self.ignores_others else None,
-            text=text | self._spelled_dates,
+            text=text | ids | self._spelled_dates,
+            ids=ids - text,
             verbatim=picked_as("text", "jpeg", "bytes"),
             masks=picked_as("mask"),
             encoded=picked_as("bytes"),
@@ -131,7 +133,7 @@ class Inquiry:
             ignores_others=self.ignores_others,
         )
         settled = text - numeric - picked_as(None)
-        return request, Questions(settled, numeric, picked_as("category"), self.rules.date_format)
+        return request, Questions(settled, numeric, picked_as("category"), self.rules.date_format, ids)
 
     @property
     def _spelled_dates(self) -> frozenset[str]:

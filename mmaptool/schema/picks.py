@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mmaptool.errors import UsageError
 from mmaptool.schema import Model, Rules
+from mmaptool.schema.coding import Coding
 from mmaptool.schema.hints import listed_names
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import bfloat16, format_dtype, parse_dtype
@@ -30,6 +31,7 @@ class Pick:
     columns: tuple[str, ...]
     type: str | None = None  # one of KINDS, or a dtype that `parse_dtype` reads
     may_round: bool = True  # not if the type is a model's, for which nobody asked
+    codings: tuple[Coding, ...] = ()  # for each column, if they hold ids
 
     @property
     def packed(self) -> bool:
@@ -68,6 +70,8 @@ def resolve_picks(names: Sequence[str], rules: Rules, optional: Collection[str] 
         picks = _as_in(rules.model, picks, names, rules)
     if dropped and not picks:
         raise UsageError("--drop leaves no column", "drop fewer")
+    if rules.codings:
+        picks = _with_codings(picks, names, rules.codings)
     if rules.split_by:
         if rules.split_by not in names:
             raise _unknown(f"--split-by {rules.split_by}", rules.split_by, names)
@@ -85,6 +89,39 @@ def _refuse_clashes(picks: Sequence[Pick]) -> None:
         name = pick.columns[0]
         if name in forms and forms[name] != pick.type:
             raise UsageError(f"--field takes {name!r} both as {forms[name]} and otherwise", "convert it once for each")
+
+
+def _with_codings(picks: list[Pick], names: Sequence[str], codings: Sequence[Coding]) -> list[Pick]:
+    """Give --vocabulary and --hash to the picks of the columns that they name. A column picked as text stays text."""
+    codable = [pick for pick in picks if pick.type not in KINDS or pick.type == "category"]
+    fields, kept = {pick.name: pick.columns for pick in codable}, columns_of(codable)
+    by_column: dict[str, Coding] = {}
+    for coding in codings:
+        for item in [coding.columns] if coding.columns in names else coding.columns.split(","):
+            columns = _match(item, names) or fields.get(item.strip(), ())
+            if not (coding.is_inherited or columns):
+                raise _unknown(str(coding), item, names)
+            if not coding.is_inherited and kept.keys().isdisjoint(columns):
+                cause = f"{coding} has no effect on {item!r}, since no field holds it as ids"
+                raise UsageError(cause, "pick it with --field, with no type or an integer one")
+            for name in columns:
+                if by_column.setdefault(name, coding) is not coding and not coding.is_inherited:
+                    raise UsageError(f"{by_column[name]} and {coding} both name {name!r}", "leave it out of one")
+    return [_coded(pick, by_column) if pick in codable else pick for pick in picks]
+
+
+def _coded(pick: Pick, by_column: Mapping[str, Coding]) -> Pick:
+    """Return a pick with the codings of its columns, if they have any. Raise if its field could not hold codes."""
+    codings = tuple(by_column[name] for name in pick.columns if name in by_column)
+    if not codings:
+        return pick
+    if len(codings) < len(pick.columns):
+        cause = f"{pick.name!r} would pack the ids of {codings[0]} together with columns that are no ids"
+        raise UsageError(cause, "give the ids a field of their own")
+    dtype = None if pick.type == "category" else pick.type
+    if dtype and parse_dtype(dtype).kind not in "iu":
+        raise UsageError(f"{pick.name!r} holds the codes of ids, which cannot become {dtype}", "give an integer type")
+    return replace(pick, type=dtype, codings=codings)
 
 
 def _without(picks: list[Pick], columns: Collection[str]) -> list[Pick]:

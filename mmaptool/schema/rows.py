@@ -76,6 +76,7 @@ class Request:
     rules: Rules | None = None  # in place of `columns`, before any names are known
     text: frozenset[str] = frozenset()  # needed as they are written
     verbatim: frozenset[str] = frozenset()  # and with any spaces around them
+    ids: frozenset[str] = frozenset()  # of `text`, those for which integers will do as well
     joins_strings: bool = True  # a list of strings in a `verbatim` column is wanted as its JSON
     masks: frozenset[str] = frozenset()  # images of class ids
     encoded: frozenset[str] = frozenset()  # needed as the bytes that they are, and not decoded

@@ -18,7 +18,7 @@ from mmaptool.schema.cast import conform
 from mmaptool.schema.picks import GROUP
 from mmaptool.schema.rows import UNKNOWN, Batch
 from mmaptool.schema.widening import merge_fields
-from mmaptool.store.columns import count_rows
+from mmaptool.store.columns import Ragged, count_rows
 from mmaptool.store.schema import FieldSpec
 
 
@@ -66,15 +66,17 @@ class Conform:
         return replace(conform(batch, self.given, self.fields, self.model), tally=tally)
 
     def _count_new(self, batch: Batch, spec: FieldSpec) -> int:
-        """Return how many of a field's rows are in a category that the dataset of --like or --append lacks.
+        """Return how many of a field's values are in a category that the dataset of --like or --append lacks.
 
-        The count is for the report. Raise at the first such row, unless --unknown allows them.
+        The count is for the report. Raise at the first such value, unless --unknown allows them.
         """
-        codes = np.asarray(batch.columns[spec.name])
+        column = batch.columns[spec.name]
+        rows = column if isinstance(column, Ragged) else Ragged.from_fixed(column)
+        codes = rows.values
         is_new = np.isin(codes, self.new_codes[spec.name])
         if self.refuses_new and is_new.any() and spec.categories:
-            row = int(is_new.argmax())
-            name = spec.categories[codes[row]]
+            index = int(is_new.argmax())
+            row, name = int(np.searchsorted(rows.offsets, index, "right")) - 1, spec.categories[codes[index]]
             raise InputError(
                 f"{batch.locate(row)}, field {spec.name!r}: {name!r} is no category of {self.model.path}",
                 "give all such values one more code with --unknown last, or each its own with --unknown add",

@@ -174,7 +174,8 @@ class JsonParser:
         Arrow keeps neither the spelling of a number or a list, nor all the digits of a long integer among floats.
         """
         cells = cells_of(array)
-        if name in self._request.text and not (is_text(cells.values.type) or cells.is_null):
+        are_whole_ids = name in self._request.ids and pa.types.is_integer(cells.values.type)
+        if name in self._request.text and not (is_text(cells.values.type) or cells.is_null or are_whole_ids):
             raise _Irregular("a number is wanted as it was written")
         if name in self._request.verbatim and pa.types.is_list(array.type):
             raise _Irregular("a list is wanted as it was written")

@@ -1,0 +1,80 @@
+"""The options --vocabulary and --hash: opening them, recording them, and taking them over from an earlier dataset."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mmaptool.errors import InputError, UsageError
+from mmaptool.files import fs
+from mmaptool.inputs.options import ReadOptions
+from mmaptool.inputs.vocabulary import Vocabulary
+from mmaptool.schema.coding import Coding
+from mmaptool.schema.id_hashing import MOST_BUCKETS, Buckets
+from mmaptool.shell import quoted
+from mmaptool.units import parse_shape
+
+VOCABULARY, HASH = "--vocabulary", "--hash"
+
+
+def with_codings(reading: ReadOptions, earlier: Sequence[Sequence[str]] = ()) -> ReadOptions:
+    """Return the options with each --vocabulary and --hash opened as a coding, in place of its argument.
+
+    `earlier` has the flag, columns and value of each coding that made the dataset of --append or --like. Those are
+    taken over, for the columns that the user has not named again.
+    """
+    if reading.unknown == "add" and not reading.precedent:
+        raise UsageError(
+            "--unknown add cannot add to a vocabulary, since its file is never changed",
+            "add the new ids at the end of the file, or give them all one more code with --unknown last",
+        )
+    given = [_split(VOCABULARY, each) for each in reading.vocabulary] + [_split(HASH, each) for each in reading.hash]
+    named = {name for _, columns, _ in given for name in columns.split(",")}
+    inherited = [(flag, columns, value) for flag, columns, value in earlier if not named >= set(columns.split(","))]
+    open_once = functools.cache(Vocabulary)
+
+    def open_coding(flag: str, columns: str, value: str, is_inherited: bool) -> Coding:
+        if flag == HASH:
+            return Coding(flag, columns, value, _buckets(columns, value), is_inherited=is_inherited)
+        if not fs.is_file(value):
+            whose = ", the vocabulary that the dataset was made with," if is_inherited else ""
+            raise InputError(f"{value}{whose} is not a file", f"give its path, as {flag} {quoted(f'{columns}=FILE')}")
+        vocabulary = open_once(value)
+        if vocabulary.id_of(0) in columns.split(","):
+            cause = f"{value} starts with the name of a column, which would take the code 0 and shift all the others"
+            raise InputError(cause, "save the vocabulary without a header")
+        return Coding(flag, columns, value, vocabulary, reading.unknown == "last", is_inherited)
+
+    codings = [open_coding(*each, False) for each in given] + [open_coding(*each, True) for each in inherited]
+    return replace(reading, vocabulary=(), hash=(), codings=tuple(codings))
+
+
+def _split(flag: str, argument: str) -> tuple[str, str, str]:
+    """Return an argument's flag, columns and value. A URL loses its password and query, which are never recorded."""
+    columns, _, value = argument.partition("=") if flag == VOCABULARY else argument.rpartition("=")
+    if not (columns and value):
+        example = "item,history=items.txt" if flag == VOCABULARY else "user=100000"
+        raise UsageError(f"{flag} needs a column, then =, and then its value", f"write it like {flag} {example}")
+    return flag, columns, os.path.expanduser(fs.parse(value)) if flag == VOCABULARY else value
+
+
+def _buckets(columns: str, value: str) -> Buckets:
+    try:
+        (size,) = parse_shape(value)
+    except ValueError:
+        size = 0
+    if not 1 <= size <= MOST_BUCKETS:
+        cause = f"{HASH} {columns}={value} does not give a number of buckets"
+        raise UsageError(cause, f"give a whole number from 1 to {MOST_BUCKETS:,}")
+    return Buckets(size)
+
+
+def recorded_options(codings: Sequence[Coding]) -> dict[str, Any]:
+    """Return the codings as the options that make a dataset up to date. A vocabulary counts by content, not by path."""
+    options: dict[str, Any] = {}
+    for coding in codings:
+        options.setdefault(coding.flag.lstrip("-"), {})[coding.columns] = coding.coder.record
+    return options

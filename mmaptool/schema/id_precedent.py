@@ -1,0 +1,62 @@
+"""Recording how each field's ids were coded, and holding the rows of --append and --like to that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from mmaptool.errors import UsageError
+from mmaptool.schema import Precedent
+from mmaptool.schema.choice import Choice
+from mmaptool.schema.coding import IDS_OF, Coding
+
+_CONVERT_AGAIN = "convert all the data again"
+
+
+def meaning_of_ids(choices: Sequence[Choice]) -> dict[str, Any]:
+    """Return the manifest's record of each field that holds the codes of ids."""
+    return {IDS_OF + name: coding.coder.record for choice in choices for name, coding in _codings(choice) if coding}
+
+
+def refuse_other_codes(choices: Sequence[Choice], precedent: Precedent) -> None:
+    """Raise if an id would get another code than it has in the existing dataset. No field's type would show that."""
+    for choice in choices:
+        for name, coding in _codings(choice):
+            held = precedent.meaning.get(IDS_OF + name)
+            if coding:
+                _check_coding(name, coding, held, precedent)
+            elif held and not choice.types:  # Arrays, datasets and samples hold codes that are already made.
+                cause = f"{name!r} of {precedent.path} was coded by {_described(held)}, and the input's would not be"
+                raise UsageError(cause, "name its column in the same --vocabulary or --hash")
+
+
+def _codings(choice: Choice) -> Iterator[tuple[str, Coding | None]]:
+    """Yield a field's name with its coding or, if it is packed, each column's."""
+    pick = choice.pick
+    names = pick.columns if pick.packed else [pick.name]
+    yield from zip(names, pick.codings or [None] * len(names), strict=True)
+
+
+def _check_coding(name: str, coding: Coding, held: Mapping[str, Any] | None, precedent: Precedent) -> None:
+    """Raise unless a coding is the one that the existing dataset `held`, or its vocabulary with more lines."""
+    subject = f"{name!r} of {precedent.path}"
+    if held is None:
+        cause = f"{subject} was made without {coding.flag}, so its old and new values would mean different things"
+        raise UsageError(cause, f"leave out {coding.flag}, or {_CONVERT_AGAIN}")
+    if held == coding.coder.record:
+        return
+    if not coding.coder.extends(held):
+        raise UsageError(
+            f"{subject} was coded by {_described(held)}, and {coding} gives other codes",
+            f"give the one that it was made with, or {_CONVERT_AGAIN}; a vocabulary may only grow at its end",
+        )
+    if precedent.has_unknown_code:
+        raise UsageError(
+            f"{coding.value} has grown, but {subject} was made with --unknown last, "
+            f"so the code {held['size']} already stands for its unknown ids",
+            f"give a vocabulary of the first {held['size']:,} lines, or {_CONVERT_AGAIN}",
+        )
+
+
+def _described(record: Mapping[str, Any]) -> str:
+    return f"a hash below {record['size']:,}" if "hash" in record else f"a vocabulary of {record['size']:,} ids"
