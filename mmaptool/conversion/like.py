@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from mmaptool.conversion.additions import model_for_fields, model_for_rows
 from mmaptool.conversion.options import WriteOptions
 from mmaptool.errors import MmaptoolError, UsageError
 from mmaptool.files import fs
@@ -25,7 +26,13 @@ _INHERITED = (
 
 
 def take_after(
-    output: str, inputs: Sequence[Input], reading: ReadOptions, writing: WriteOptions, *, append: bool
+    output: str,
+    inputs: Sequence[Input],
+    reading: ReadOptions,
+    writing: WriteOptions,
+    *,
+    append: bool,
+    add: bool = False,
 ) -> ReadOptions:
     """Return the reading options, completed from an existing dataset, so that new rows are made just as its rows were.
 
@@ -39,6 +46,10 @@ def take_after(
     if not (appended_to or is_dataset(path) or datasets_in(path)):
         raise UsageError(f"--like {path} is not a dataset", "name the output of an earlier conversion")
     manifest = appended_to or first_manifest(path)
+    if add:
+        manifest = model_for_fields(manifest, path, reading)
+    else:
+        manifest = model_for_rows(manifest, path, inputs, append=appended_to is not None)
     first = manifest.conversions[0] if manifest.conversions else {}
     recorded = first.get("options", {})
     made_with = {name: tuple(value) if isinstance(value, list) else value for name, value in recorded.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -48,6 +48,7 @@ class ConversionPlan:
     keeps_groups: bool  # --split-by decides each row's split
     needs_scratch: bool  # The rows must be written once before the output's shards can be.
     rows_held: Mapping[str, int]  # by split, in the dataset that is appended to
+    shard_rows: Mapping[str, Sequence[int]]  # with --add, by split, the rows of the shards that the new ones match
 
 
 def settle(recipe: Recipe, target: OutputTarget, survey: Survey, lessons: Lessons) -> ConversionPlan:
@@ -71,7 +72,10 @@ def settle(recipe: Recipe, target: OutputTarget, survey: Survey, lessons: Lesson
     estimate = sizing.estimate_output(source, scratch_layout)
     layout = target.layout(stored, estimate)
     _log.debug("%d parts, %s, shards of up to %d bytes", len(source.parts), estimate, layout.max_bytes)
-    must_count_rows = writing.split and not writing.is_split_by_name and sizing.known_rows(source.parts) is None
+    shard_rows, rows_are_known = target.shard_rows(), sizing.known_rows(source.parts) is not None
+    for name, rows in shard_rows.items() if rows_are_known else ():
+        sizing.refuse_other_length([part for part in source.parts if part.split == name], rows, name)
+    must_count_rows = (shard_rows or (writing.split and not writing.is_split_by_name)) and not rows_are_known
     return ConversionPlan(
         source,
         writing,
@@ -82,6 +86,7 @@ def settle(recipe: Recipe, target: OutputTarget, survey: Survey, lessons: Lesson
         keeps_groups=bool(recipe.reading.split_by),
         needs_scratch=bool(writing.shuffle or must_count_rows or groups),
         rows_held=target.rows_held(),
+        shard_rows=shard_rows,
     )
 
 
@@ -155,6 +160,7 @@ def forecast(plan: ConversionPlan, target: OutputTarget, already_written: int = 
         rows = {name: len(own) for name, own in ranges.items()}
     shard_rows = layout.rows_per_shard(estimate.row_bytes)
     shards = sum(max(1, math.ceil(count / shard_rows)) for count in rows.values())
+    shards = sum(map(len, plan.shard_rows.values())) or shards
     size = estimate.nbytes + shards * layout.empty_bytes
 
     copies = max(target.copies, 2 if plan.needs_scratch else 1)
