@@ -237,11 +237,15 @@ class _Finder:
         return self._visit_all((fs.join(path, child) for child in children), root, above)
 
     def _file(self, path: str, size: int, root: str | None) -> Input:
-        """Return a file as an input. With --skip-bad, one of no known format carries its error, to be noted later."""
+        """Return a file as an input. With --skip-bad, one of no known format carries its error, to be noted later.
+
+        So it does with --only-labelled, where it matters only if a table names it.
+        """
         try:
             found = registry.USER_READER if self._options.reader else registry.detect(path, self._options)
         except InputError as error:
-            self._options.skip(error)
+            if not self._options.only_labelled:
+                self._options.skip(error)
             return Input(path, registry.UNREADABLE, size, root, error.with_traceback(None))
         return Input(path, found, size, root)
 

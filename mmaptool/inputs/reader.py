@@ -265,6 +265,13 @@ class Reader(ABC):
         """Return the names for the codes in samples' members, such as the classes of a label."""
         return {}
 
+    def count_labelled(self) -> Iterator[tuple[Input, dict[str | None, int]]]:
+        """Yield each input with how many of its files the tables of labels name, by the split that those tables give.
+
+        The split is "" for a table whose name gives none, and None for the files that have no row.
+        """
+        raise NotImplementedError
+
     def recipe(self) -> Mapping[str, Any]:
         """Return whatever decides the rows besides the files' bytes and the options, as JSON without paths.
 

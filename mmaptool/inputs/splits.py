@@ -5,8 +5,6 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-import re
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -16,16 +14,14 @@ from mmaptool.files import fs
 from mmaptool.inputs.finding import folders_of, shared_start
 from mmaptool.inputs.label_files import LABELLED_FORMATS
 from mmaptool.inputs.reader import Input
+from mmaptool.inputs.split_names import SPLIT_WORD, split_named
 from mmaptool.store.compact import compact, in_sorted_order
 from mmaptool.store.manifest import datasets_in
 
-_SPLIT = re.compile(
-    r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?)(?![a-z])", re.IGNORECASE
-)
 _STEMS = ("train", "test", "val", "dev")  # much quicker to look for
 
 
-def _named_splits(inputs: Sequence[Input]) -> Sequence[str | None]:
+def named_splits(inputs: Sequence[Input]) -> Sequence[str | None]:
     """Return the split, such as train or val, that each input's folder or file name gives, or None for each with none.
 
     Folders that all the inputs share cannot tell them apart, so those count only if nothing else does.
@@ -48,16 +44,15 @@ def _first_split_in(names: Sequence[str]) -> str | None:
     return next(filter(None, map(split_named, names)), None)
 
 
-def split_named(name: str) -> str | None:
-    """Return the split in a name: `train` for train2017 or en_train-0000.parquet, and None for train_test.csv."""
-    found = {match.lower() for match in _SPLIT.findall(name)}
-    return sys.intern(found.pop()) if len(found) == 1 else None
-
-
 def with_named_splits(inputs: Sequence[Input]) -> Sequence[Input]:
-    """Return the inputs, each marked with the split that its path names, for --split auto. Raise if one names none."""
+    """Return the inputs, each marked with the split that its path names, for --split auto. Raise if one names none.
+
+    Inputs that have their splits already, from their tables of labels, keep those.
+    """
     inputs = compact(each for item in inputs for each in _saved_splits(item))
-    named = _named_splits(inputs)
+    if all(item.split for item in inputs):
+        return inputs
+    named = named_splits(inputs)
     for item, split in zip(inputs, named, strict=True):
         if not (split or item.error):
             raise UsageError(
@@ -83,7 +78,7 @@ def refuse_merging_splits(inputs: Sequence[Input]) -> None:
     lower_paths = (item.path.lower() for item in inputs)
     if not any(stem in path for path in lower_paths for stem in _STEMS):
         return
-    named = _named_splits(inputs)
+    named = named_splits(inputs)
     counts = Counter(filter(None, named))
     if len(counts) < 2 or 2 * counts.total() < len(inputs) or _are_classes(inputs, named):
         return
@@ -106,7 +101,7 @@ def _are_classes(inputs: Sequence[Input], named: Sequence[str | None]) -> bool:
         folder = fs.name(fs.parent(item.path))
         if item.format.name not in LABELLED_FORMATS or split_named(folder) != split:
             return False
-        splits_by_pattern[_SPLIT.sub("", folder).lower()].add(split)
+        splits_by_pattern[SPLIT_WORD.sub("", folder).lower()].add(split)
     return all(len(splits) == 1 for splits in splits_by_pattern.values())
 
 

@@ -70,6 +70,9 @@ class ArchiveReader(Reader):
         self._images = ImageDecoder(options)
         self._decoders = {ImageDecoder: self._images, AudioDecoder: AudioDecoder(options)}
         self.base_memory = TABLE_MEMORY if options.labels else 0
+        self._archives = self.among
+        if options.labels:  # An archive is an input once for each split that it has rows of.
+            self._archives = list({item.path: item for item in self.among}.values())
 
     @functools.cached_property
     def _loose_layout(self) -> _LooseLayout | None:
@@ -77,7 +80,7 @@ class ArchiveReader(Reader):
 
         Return None if files that share a name make one sample, as in WebDataset. The first files decide.
         """
-        first_files = list(itertools.islice(self._list_files(self.among), _FIRST_FILES))
+        first_files = list(itertools.islice(self._list_files(self._archives), _FIRST_FILES))
         if first_files:
             kinds = {kind.noun for packed in first_files if (kind := _media_decoder(packed.suffix))}
             if any(packed.suffix in typed_as("mask", self.options) for packed in first_files):
@@ -123,11 +126,23 @@ class ArchiveReader(Reader):
             return None
         files = compact(
             fs.join(item.path, packed.path)
-            for item in self.among
+            for item in self._archives
             for packed in self._list_files([item])
             if _media_decoder(packed.suffix) is kind
         )
         return Labels(sorted(self.options.labels), files, self._decoders[kind].names(None), self.options)
+
+    def count_labelled(self) -> Iterator[tuple[Input, dict[str | None, int]]]:
+        """Yield each archive with the number of its images or recordings in each split of the tables of labels."""
+        assert self._loose_layout
+        decoder, _, labels = self._loose_layout
+        assert labels
+        for item in self.inputs:
+            files = (packed for packed in self._list_files([item]) if _media_decoder(packed.suffix) is type(decoder))
+            counts = Counter(labels.split_of(fs.join(item.path, packed.path)) for packed in files)
+            if counts.keys() <= {None}:  # It is read all the same, since damage may hide the files that have rows.
+                counts[labels.splits[0]] = 0
+            yield item, counts
 
     def categories(self) -> Mapping[str, tuple[str, ...]]:
         return self._loose_layout.classes.categories() if self._loose_layout else {}
@@ -164,7 +179,7 @@ class ArchiveReader(Reader):
         layout = self._loose_layout
         with contextlib.closing(walk(piece.item)) as files:
             if layout:
-                yield from _loose_samples(piece.item, files, layout, request)
+                yield from self._loose_samples(piece.item, files, layout, request)
             else:
                 yield from self._grouped_samples(piece.item, files, request)
 
@@ -185,7 +200,7 @@ class ArchiveReader(Reader):
         with_others: set[Folder] = set()
         first_stems: set[tuple[Folder, str]] = set()
         other_count, example, has_table = 0, "", False
-        for packed in self._list_files(self.among, with_folders=True):
+        for packed in self._list_files(self._archives, with_folders=True):
             if not packed.name:
                 listed.add(packed.folder)
             elif _media_decoder(packed.suffix) is decoder:
@@ -219,6 +234,29 @@ class ArchiveReader(Reader):
             f"{self.inputs[0].path} holds no images, audio, text or arrays, but files such as {first_files[0].path}",
             "unpack it and convert those, or keep them as bytes with --field SUFFIX",
         )
+
+    def _loose_samples(
+        self, item: Input, files: Iterable[Packed], layout: _LooseLayout, request: Request
+    ) -> Iterator[Block | Sample]:
+        """Yield a sample for each image or recording in an archive, with its folder's class and its row of --labels."""
+        decoder, classes, labels = layout
+        for packed in files:
+            if _media_decoder(packed.suffix) is not type(decoder):
+                continue
+            where, path = f"{item.path}, {packed.path}", fs.join(item.path, packed.path)
+            split = labels.split_of(path) if labels else ""
+            if labels and len(labels.splits) > 1 and item.split not in ("", split or labels.splits[0]):
+                continue
+            if labels and split is None and self.options.only_labelled:
+                yield from labels.skipped_below(path)
+                continue
+            try:
+                members = decoder.members(None, Encoded(where, packed.read()), request, {})
+            except InputError as error:
+                yield Sample(where, packed.size, {}, error)
+                continue
+            sample = Sample(where, packed.size, members | classes.members(packed.folder, where))
+            yield from labels.attach(sample, path, request) if labels else [sample]
 
     def _grouped_samples(self, item: Input, files: Iterable[Packed], request: Request) -> Iterator[Sample]:
         """Yield a WebDataset's samples: each run of adjacent files that share a name, such as 1.jpg and 1.cls."""
@@ -277,27 +315,6 @@ class ArchiveReader(Reader):
 
 
 READER = ArchiveReader
-
-
-def _loose_samples(
-    item: Input, files: Iterable[Packed], layout: _LooseLayout, request: Request
-) -> Iterator[Block | Sample]:
-    """Yield a sample for each image or recording in an archive, with its folder's class and its row of --labels."""
-    decoder, classes, labels = layout
-    for packed in files:
-        if _media_decoder(packed.suffix) is not type(decoder):
-            continue
-        where = f"{item.path}, {packed.path}"
-        try:
-            members = decoder.members(None, Encoded(where, packed.read()), request, {})
-        except InputError as error:
-            yield Sample(where, packed.size, {}, error)
-            continue
-        sample = Sample(where, packed.size, members | classes.members(packed.folder, where))
-        if labels:
-            yield from labels.attach(sample, fs.join(item.path, packed.path), request)
-        else:
-            yield sample
 
 
 def _decoder_of_loose_files(files: Sequence[Packed]) -> type[Decoder] | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from mmaptool.inputs.samples.decoder import Decoder, Members
 from mmaptool.inputs.samples.encoded import Encoded
 from mmaptool.inputs.samples.loose import MediaReader
 from mmaptool.inputs.samples.rates import RATE, rate_conventions
+from mmaptool.inputs.samples.sound_form import FLOAT32, INT16, SoundForm
 from mmaptool.inputs.samples.sound_headers import whole_recording
 from mmaptool.schema.rows import Request
 from mmaptool.shell import quoted
@@ -28,7 +30,7 @@ from mmaptool.store.schema import FieldSpec
 from mmaptool.units import MiB
 
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")  # sign enough in a column of media
-_DTYPE = np.dtype("float32")
+_LOUDEST = 2  # A file of floats that goes beyond this is on another scale, and has not merely overshot.
 _IN_MEMORY_BYTES = 16 * MiB  # a longer recording is decoded to a temporary file: an hour of stereo takes 1.2 GiB
 _UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's count for a FLAC that was written to a pipe
 
@@ -41,21 +43,23 @@ class AudioDecoder(Decoder):
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._first_rates: dict[str, int] = {}
+        self._forms: dict[str, SoundForm] = {}
 
     @staticmethod
     def knows(head: bytes) -> bool:
         return bool(AUDIO_MAGIC.match(head) or _MP3_FRAME.match(head))
 
     def members(self, name: str | None, encoded: Encoded, request: Request, images: Mapping[str, Encoded]) -> Members:
-        """Return the recording, which is decoded when loaded, and its sample rate, which is read now.
+        """Return the recording, which is decoded when loaded, and the rate that it is stored at, which is read now.
 
-        Nothing is resampled, so a second rate is refused unless each row keeps its own.
+        Without --sample-rate, a second rate is refused unless each row keeps its own.
         """
         name, rate_name = self.names(name)
+        form = self._form_of(name, request)
         try:
             with _open_sound(encoded) as sound:
-                rate = sound.samplerate
-                memory = encoded.memory + min(_decoded_bytes(sound), _IN_MEMORY_BYTES)
+                rate = form.rate or sound.samplerate
+                memory = encoded.memory + min(_stored_bytes(sound, form), _IN_MEMORY_BYTES)
         except InputError as error:
             return dict.fromkeys((name, rate_name), Pending.refused(error))
         first_rate = self._first_rates.setdefault(name, rate)
@@ -63,18 +67,30 @@ class AudioDecoder(Decoder):
             keep = "leave it out of --drop" if self.options.drop else f"add --field {quoted(rate_name)}"
             raise UsageError(
                 f"{encoded.where} has the sample rate {rate}, an earlier one has {first_rate}, and none is resampled",
-                f"to keep each one's rate, {keep}",
+                f"give --sample-rate {first_rate}; or, to keep each one's rate, {keep}",
             )
         if name in request.encoded:
             recording = Pending(functools.partial(self._checked_bytes, encoded), encoded.memory + encoded.size)
         else:
-            recording = Pending(functools.partial(decode_sound, encoded), memory)
+            recording = Pending(functools.partial(decode_sound, encoded, form), memory)
         return {name: recording, rate_name: np.array(rate, np.int64)}
+
+    def _form_of(self, name: str, request: Request) -> SoundForm:
+        """Return the form in which a field stores its recordings. Raise if an option is for one that stays encoded."""
+        if name in request.encoded and (self.options.sample_rate or self.options.mono):
+            option = "--sample-rate" if self.options.sample_rate else "--mono"
+            raise UsageError(
+                f"{name!r} is kept as bytes, so {option} cannot change it",
+                f"for 16-bit samples, give --field {quoted(f'{name}:int16')}; or leave out {option}",
+            )
+        if name not in self._forms:
+            self._forms[name] = SoundForm.of(name, self.options)
+        return self._forms[name]
 
     def _checked_bytes(self, encoded: Encoded) -> bytes:
         """Return a recording's bytes. With --skip-bad, it is first decoded to find any damage."""
         if self.options.skip_bad:
-            decode_sound(encoded)
+            decode_sound(encoded, SoundForm())
         return encoded.read()
 
 
@@ -112,7 +128,7 @@ class AudioReader(MediaReader):
         """Return a recording's fields, encoding and sample rate for `inspect`, from its header alone."""
         with _open_sound(Encoded(item.path, item.path)) as sound:
             frames = None if sound.frames == _UNKNOWN_FRAMES else sound.frames
-            audio = FieldSpec("audio", dtype=_DTYPE).with_shape((frames, sound.channels))
+            audio = FieldSpec("audio", dtype=FLOAT32).with_shape((frames, sound.channels))
             details = {"encoding": f"{sound.format} {sound.subtype}", "sample_rate": sound.samplerate}
             return Description([audio, FieldSpec(RATE, dtype=np.dtype("<i8"))], 1, details)
 
@@ -120,17 +136,37 @@ class AudioReader(MediaReader):
 READER = AudioReader
 
 
-def decode_sound(encoded: Encoded) -> NDArray[Any]:
-    """Return a recording as float32, frames × channels. A long one is mapped from a temporary file."""
+def decode_sound(encoded: Encoded, form: SoundForm) -> NDArray[Any]:
+    """Return a recording in this form, as frames × channels. A long one is mapped from a temporary file."""
     with _open_sound(encoded) as sound:
-        if _decoded_bytes(sound) <= _IN_MEMORY_BYTES:
-            samples = sound.read(sound.frames, "float32", always_2d=True)
-        else:
-            samples = _decode_to_a_file(sound)
-        has_sure_length = sound.format != "MP3" and sound.frames != _UNKNOWN_FRAMES  # an MP3's can be an estimate
-        if has_sure_length and len(samples) < sound.frames:
-            raise ValueError(f"expected {sound.frames:,} frames, found {len(samples):,}")
-        return np.asarray(samples)
+        blocks = form.convert(_read_blocks(sound, form, encoded.where), sound.channels, sound.samplerate)
+        _, channels = form.shape(0, sound.channels, sound.samplerate)
+        if _stored_bytes(sound, form) > _IN_MEMORY_BYTES or sound.frames == _UNKNOWN_FRAMES:
+            return _through_a_file(blocks, channels, form.dtype)
+        first, *others = list(blocks) or [np.empty((0, channels), form.dtype)]
+        return np.concatenate([first, *others]) if others else first
+
+
+def _read_blocks(sound: Any, form: SoundForm, where: str) -> Iterator[NDArray[Any]]:
+    """Yield a recording as float32 in blocks, which stay small even if they are resampled to a higher rate."""
+    growth = math.ceil((form.rate or sound.samplerate) / sound.samplerate)
+    block_frames = max(1, BATCH_BYTES // (sound.channels * FLOAT32.itemsize * growth))
+    if _stored_bytes(sound, SoundForm()) * growth <= _IN_MEMORY_BYTES:
+        block_frames = sound.frames
+    frames = 0
+    while frames < sound.frames and len(block := sound.read(block_frames, "float32", always_2d=True)):
+        if form.dtype == INT16 and sound.subtype in ("FLOAT", "DOUBLE") and not np.abs(block).max() <= _LOUDEST:
+            cause = f"{where}: it has samples that are NaN or far outside -1 to 1, which int16 cannot hold"
+            raise InputError(cause, "leave out :int16, or leave out such files with --skip-bad")
+        frames += len(block)
+        yield block
+    if _has_sure_length(sound) and frames < sound.frames:
+        raise ValueError(f"expected {sound.frames:,} frames, found {frames:,}")
+
+
+def _has_sure_length(sound: Any) -> bool:
+    """Return whether a recording's header gives its exact length. That of an MP3 can be an estimate."""
+    return bool(sound.format != "MP3" and sound.frames != _UNKNOWN_FRAMES)
 
 
 @contextlib.contextmanager
@@ -141,8 +177,8 @@ def _open_sound(encoded: Encoded) -> Iterator[Any]:
         whole = whole_recording(file)
         # Given a name, libsndfile reads the file itself; a file object makes it call back into Python.
         with soundfile.SoundFile(getattr(whole, "name", whole)) as sound:
-            if sound.frames == _UNKNOWN_FRAMES:
-                sound.seekable = lambda: False  # Otherwise soundfile seeks after each read, which fails at the end.
+            # Otherwise soundfile seeks after each read. That is slow, and fails at the end of a file of unknown length.
+            sound.seekable = lambda: False
             if sound.format == "NIST" and (stated := _count_sphere_frames(encoded)) > sound.frames:
                 raise ValueError(f"it is cut short: expected {stated:,} frames, found {sound.frames:,}")
             yield sound
@@ -154,19 +190,18 @@ def _count_sphere_frames(encoded: Encoded) -> int:
     return int(stated[1]) if stated else 0
 
 
-def _decoded_bytes(sound: Any) -> int:
-    return int(sound.frames * sound.channels * _DTYPE.itemsize)
+def _stored_bytes(sound: Any, form: SoundForm) -> int:
+    return math.prod(form.shape(sound.frames, sound.channels, sound.samplerate)) * form.dtype.itemsize
 
 
-def _decode_to_a_file(sound: Any) -> NDArray[Any]:
-    """Decode a recording that is too long for memory into a temporary file, block by block, and return that mapped."""
-    block_frames = BATCH_BYTES // (sound.channels * _DTYPE.itemsize)
+def _through_a_file(blocks: Iterable[NDArray[Any]], channels: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Join the blocks of a recording that is too long for memory in a temporary file, and return that mapped."""
     frames = 0
     with tempfile.TemporaryFile() as file:
-        while len(block := sound.read(block_frames, "float32", always_2d=True)):
+        for block in filter(len, blocks):
             file.write(block.data)
             frames += len(block)
         if not frames:  # An empty file cannot be mapped.
-            return np.empty((0, sound.channels), _DTYPE)
+            return np.empty((0, channels), dtype)
         file.flush()
-        return np.memmap(file, _DTYPE, "r", shape=(frames, sound.channels))
+        return np.asarray(np.memmap(file, dtype, "r", shape=(frames, channels)))

@@ -19,7 +19,7 @@ from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Pending
 from mmaptool.inputs.samples.mask import MASK_NAME
-from mmaptool.inputs.splits import split_named
+from mmaptool.inputs.split_names import split_named
 from mmaptool.schema import Model
 from mmaptool.schema.rows import Value
 from mmaptool.shell import quoted

@@ -20,6 +20,7 @@ from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Block, Sample
 from mmaptool.inputs.samples.label_matching import NO_FILE, SEVERAL_FILES, FileFinder
 from mmaptool.inputs.samples.label_table import SpilledTable, as_text, read_table
+from mmaptool.inputs.split_names import split_of_table, splits_of_tables
 from mmaptool.schema.picks import mentioned
 from mmaptool.schema.rows import Records, Request, TableRow, unique_names
 from mmaptool.store.checksum import checksum_file
@@ -44,6 +45,7 @@ class _Table(NamedTuple):
     location: str  # its absolute path, for a worker with another working folder
     key: str  # the column of file names
     first: int  # the number of its first row, counting on from the earlier tables
+    split: str  # the one that its name gives, if any
 
 
 class _Side(NamedTuple):
@@ -73,7 +75,7 @@ class Labels:
         self._sides: list[_Side] = []
         self._tables: list[_Table] = []
         self._spilled: dict[object, SpilledTable] = {}
-        self._hint = "add a row for it, or leave out such files with --skip-bad"
+        self._hint = "add a row for it, or leave out such files with --only-labelled"
         self._optional: set[str] = set()  # columns that are fields only on request, such as pandas' index
         self._columns: dict[str, None] = {}  # an ordered set
         # A skipped row is reported with the file of the row above it, and so just once, however the work is split.
@@ -81,6 +83,7 @@ class Labels:
         self._skipped_below = NameIndex(str(above) for above, _ in self._skipped)
         self._field_names = self._name_fields(own)
         self.names = tuple(self._field_names.values())
+        self.splits = splits_of_tables(options.labels) or [""]
 
     def _name_fields(self, own: Sequence[str]) -> dict[str, str]:
         """Return the field's name for each column of the labels that is kept.
@@ -111,7 +114,7 @@ class Labels:
             key = finder.choose_column(path, first_cells)
             row_numbers = self._side_for(path, first_cells.keys() - {key}).row_numbers
             folder = fs.absolute(fs.parent(path))
-            self._tables.append(_Table(path, fs.absolute(path), key, number))
+            self._tables.append(_Table(path, fs.absolute(path), key, number, split_of_table(path)))
             if finder.find(key, folder)[0] != NO_FILE:  # the header itself names a file
                 self._hint = "if its first line is no header, add --no-header"
             for rows in read_table(path, self._options, Request(frozenset([key]), text=frozenset([key]))):
@@ -153,12 +156,16 @@ class Labels:
         file_index = next(self._file_indexes.places(path))
         return [int(side.row_numbers[file_index]) for side in self._sides]
 
-    def attach(self, sample: Sample, path: str, request: Request) -> Iterator[Block | Sample]:
-        """Yield a file's sample with its row of labels attached, or marked as bad if it has none.
+    def split_of(self, path: str) -> str | None:
+        """Return the split that the name of a file's table gives it, or "" if that gives none, or None with no row."""
+        numbers = self.numbers_of(path)
+        if _NO_ROW in numbers:
+            return None
+        return next(filter(None, (self._table_of(number).split for number in numbers)), "")
 
-        Blocks with no rows follow, to report the table's rows that --skip-bad left out just below that one.
-        """
-        file_index, numbers = next(self._file_indexes.places(path)), self.numbers_of(path)
+    def attach(self, sample: Sample, path: str, request: Request) -> Iterator[Block | Sample]:
+        """Yield a file's sample with its row of labels attached, or marked as bad if it has none."""
+        numbers = self.numbers_of(path)
         names = (*sample.members, *self.names)
         if _NO_ROW in numbers:
             first, *others = self._sides[numbers.index(_NO_ROW)].paths
@@ -169,6 +176,13 @@ class Labels:
             where = f"{sample.where} in {' and '.join(self._table_of(number).path for number in numbers)}"
             row = _side_by_side([self._row(number, request) for number in numbers])
             yield sample._replace(where=where, row=row._replace(names=names))
+        yield from self.skipped_below(path)
+
+    def skipped_below(self, path: str) -> Iterator[Block]:
+        """Yield blocks with no rows, which report the rows that --skip-bad left out just below that of this file."""
+        if not self._skipped:
+            return
+        file_index = next(self._file_indexes.places(path))
         faults = (self._error_for(self._skipped[each][1]) for each in self._skipped_below.places(str(file_index)))
         for chunk in in_chunks(faults, _FAULTS_AT_ONCE):
             only_faults = functools.partial(Records, 0, (), {}, str, chunk)

@@ -99,6 +99,13 @@ class MediaReader(WholeFileReader):
     def categories(self) -> Mapping[str, tuple[str, ...]]:
         return self._classes.categories()
 
+    def count_labelled(self) -> Iterator[tuple[Input, dict[str | None, int]]]:
+        """Yield each file with the split of its row of labels. The files of a pair share the row of the first."""
+        assert self._labels
+        for item in self.inputs:
+            leader = self._pairing.leader(item) if self._pairing else item
+            yield item, {self._labels.split_of(leader.path) if leader else self._labels.splits[0]: 1}
+
     def context(self, item: Input) -> str:
         """Return the class that a file's folder gives it, or "". It tells apart inputs of the same content."""
         if not self._classes.names or (self._pairing and not self._pairing.pair(item)):

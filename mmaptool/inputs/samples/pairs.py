@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
@@ -47,6 +48,19 @@ class Pairing:
     def pair(self, item: Input) -> Pair | None:
         """Return the pair whose first file this is, or None."""
         return next((self._pairs[place] for place in self._pair_indexes.places(item.path)), None)
+
+    def leader(self, item: Input) -> Input | None:
+        """Return the first file of the pair that this file is in, or None if it is in none."""
+        place = self._file_indexes.first(item.path)
+        return None if place is None else self._leaders[place]
+
+    @functools.cached_property
+    def _file_indexes(self) -> NameIndex:
+        return NameIndex(item.path for pair in self._pairs for item in pair.files.values())
+
+    @functools.cached_property
+    def _leaders(self) -> Sequence[Input]:
+        return compact(next(iter(pair.files.values())) for pair in self._pairs for _ in pair.files)
 
     @classmethod
     def of(cls, inputs: Sequence[Input], arguments: Sequence[str], noun: str) -> Pairing | None:

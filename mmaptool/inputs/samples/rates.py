@@ -17,7 +17,7 @@ _NAMES_ONLY = Request(frozenset(), sample=True)
 
 
 def rate_conventions(reader: Reader) -> dict[str, Any]:
-    """Return the sample rate of each audio field that has no field for its rate, for the manifest to record.
+    """Return the sample rate of each audio field that is resampled or has no field for its rate, for the manifest.
 
     Recordings of another rate can then be refused by --append, since nothing else would tell them apart.
     """
@@ -25,9 +25,10 @@ def rate_conventions(reader: Reader) -> dict[str, Any]:
     if not sample:
         return {}
     picks = resolve_picks(sample.names, reader.options)
+    is_resampled = bool(reader.options.sample_rate)
     meaning: dict[str, int] = {}
     for name, rate in sample.members.items():
-        if _is_rate(name) and isinstance(rate, np.ndarray) and name not in columns_of(picks):
+        if _is_rate(name) and isinstance(rate, np.ndarray) and (is_resampled or name not in columns_of(picks)):
             recording = name.removesuffix(RATE).removesuffix(".") or "audio"
             decoded = (pick for pick in picks if recording in pick.columns and pick.type != "bytes")
             meaning |= {f"the sample rate of {pick.name}": int(rate) for pick in decoded}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 Image = pytest.importorskip("PIL.Image")
+soundfile = pytest.importorskip("soundfile")
 
 
 def encoded(image, format="PNG", **options):
@@ -57,3 +58,10 @@ def shades(field):
 
 def names(field):
     return [field.categories[code] for code in field[:]]
+
+
+def tone(frames=800, channels=1, rate=8000, format="WAV", pitch=440):
+    """Return a recording's file, with a sine of its own in each channel."""
+    phases = 2 * np.pi * pitch * np.outer(np.arange(frames) / rate, np.arange(1, channels + 1))
+    soundfile.write(buffer := io.BytesIO(), np.sin(phases) / 2, rate, format=format)
+    return buffer.getvalue()
