@@ -77,7 +77,7 @@ def open_recipe(
         return _with_classes_mixed(Recipe.open(inputs, reading, writing))
     from mmaptool.conversion.like import first_manifest, take_after
 
-    completed = take_after(output, inputs, reading, writing, append=running.append)
+    completed = take_after(output, inputs, reading, writing, append=running.append, add=running.add)
     # Only the options that were given are judged, but --quality may be for a field that is inherited.
     refuse_idle_options(inputs, replace(reading, field=completed.field) if reading.quality else reading)
     recipe = Recipe.open(inputs, completed, writing)
