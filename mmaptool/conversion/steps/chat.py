@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 import re
@@ -12,31 +11,35 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mmaptool.conversion.steps.encoder import TOKENS, Encoder
+from mmaptool.conversion.steps.token_picks import TokenField, TokenPicks
 from mmaptool.errors import InputError, UsageError
 from mmaptool.inputs.intake import Intake
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Block
+from mmaptool.inputs.records import in_groups
 from mmaptool.inputs.settling import Columns, settle_inputs
 from mmaptool.inputs.source import Lessons, Source, Survey, survey_here
 from mmaptool.inputs.text.conversations import (
     SHAPES,
     SKIP,
+    Conversation,
     is_conversation_column,
     is_optional_column,
+    read_alternatives,
     read_conversation,
 )
-from mmaptool.inputs.text.tokenizer import Tokenizer
-from mmaptool.schema.rows import BAD_ROWS, Batch
-from mmaptool.store.columns import Column, Ragged, count_rows, select_rows
+from mmaptool.inputs.text.masks import Rendering, loss_masks
+from mmaptool.schema.picks import UnknownColumnError
+from mmaptool.schema.rows import BAD_ROWS, TRUNCATED, Batch
+from mmaptool.store.columns import Column, Ragged, concatenate, count_rows, select_rows
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import MiB, format_size
 
 MAX_CONVERSATION_BYTES = 4 * MiB  # it is tokenized whole
 _LOSS_MASK = FieldSpec("loss_mask", "ragged", np.dtype(bool), (None,))
-_ONE_CONVERSATION = "--chat reads one conversation from each row, so convert once for each"
+_ONE_CONVERSATION = "name a field for each conversation, as in --field chosen:tokens --field rejected:tokens"
 
 
 def settle_chat(intake: Intake, given: tuple[str, ...], encoder: Encoder, survey: Survey, lessons: Lessons) -> Source:
@@ -44,16 +47,30 @@ def settle_chat(intake: Intake, given: tuple[str, ...], encoder: Encoder, survey
 
     `given` holds the --field arguments. Any fields that they pick besides the conversation pass through unchanged.
     """
-    picks = _picks(_column_names(intake, survey, lessons), given, intake.options.drop)
+    names, named = _column_names(intake, survey, lessons), TokenPicks.parse(given)
+    picks = _picks(names, named, intake.options.drop)
     options = replace(intake.options, field=picks, fill=_with_empty_fills(intake.options.fill, picks))
-    texts = settle_inputs(intake.with_options(options), survey, lessons)
-    others = [spec for spec in texts.fields if not is_conversation_column(spec.name)]
-    for spec in others:
-        if spec.name in (TOKENS, _LOSS_MASK.name):
-            cause = f"the input already has a field named {spec.name}"
-            raise UsageError(cause, f"rename it: --field NAME={spec.name}")
-    chat = texts.with_step(Chat(encoder, intake.options), (encoder.field, _LOSS_MASK, *others))
-    return replace(chat, memory=encoder.added_to(texts.memory))
+    try:
+        texts = settle_inputs(intake.with_options(options), survey, lessons)
+    except UnknownColumnError as error:
+        if named.fields:  # No other column can stand in for one of these.
+            raise UsageError(error.cause, error.hint) from None
+        raise
+    if named.fields:
+        made = [spec for field in named.fields for spec in _specs_of(field.name, encoder)]
+        others = [spec for spec in named.passed_through(texts.fields, made) if not is_optional_column(spec.name)]
+    else:
+        made = [encoder.field, _LOSS_MASK]
+        others = [spec for spec in texts.fields if not is_conversation_column(spec.name)]
+        for name in {spec.name for spec in others} & {TOKENS, _LOSS_MASK.name}:
+            raise UsageError(f"the input already has a field named {name}", f"rename it: --field NAME={name}")
+    step = Chat(encoder, intake.options, named.fields, [spec.name for spec in others])
+    return replace(texts.with_step(step, [*made, *others]), memory=encoder.added_to(texts.memory))
+
+
+def _specs_of(name: str, encoder: Encoder) -> tuple[FieldSpec, FieldSpec]:
+    """Return what is stored for a named field: its tokens and their loss mask."""
+    return replace(encoder.field, name=name), replace(_LOSS_MASK, name=f"{name}.{_LOSS_MASK.name}")
 
 
 def _column_names(intake: Intake, survey: Survey, lessons: Lessons) -> Sequence[str]:
@@ -90,7 +107,7 @@ def _name_of(pick: str) -> str:
     return re.split("[=:]", pick)[0]
 
 
-def _picks(names: Sequence[str], given: tuple[str, ...], dropped: tuple[str, ...]) -> tuple[str, ...]:
+def _picks(names: Sequence[str], given: TokenPicks, dropped: tuple[str, ...]) -> tuple[str, ...]:
     """Return the --field arguments by which --chat reads a conversation's columns, followed by the user's others.
 
     The columns are read as text, so that a list of messages arrives as JSON from any format. `names` are the input's
@@ -98,15 +115,17 @@ def _picks(names: Sequence[str], given: tuple[str, ...], dropped: tuple[str, ...
     """
     by_name: dict[str, str] = {}
     others = []
-    for argument in given:
+    is_read = is_optional_column if given.fields else is_conversation_column
+    for argument in given.others:
         name = _name_of(argument)
-        if not is_conversation_column(name):
+        if not is_read(name):
             others.append(argument)
         elif by_name.setdefault(name, argument) != argument:
             raise UsageError(f"--field makes 2 fields named {name!r}", _ONE_CONVERSATION)
-    columns = _conversation_columns(names, by_name)
+    columns = [] if given.fields else _conversation_columns(names, by_name)
     columns += [name for name in dict.fromkeys([*by_name, *names]) if is_optional_column(name) and name not in dropped]
-    return (*(by_name.get(name, name).removesuffix(":text") + ":text" for name in columns), *others)
+    texts = (by_name.get(name, name).removesuffix(":text") + ":text" for name in columns)
+    return tuple(dict.fromkeys([*given.text_arguments, *texts])) + tuple(others)
 
 
 def _conversation_columns(names: Sequence[str], named: Collection[str]) -> list[str]:
@@ -120,6 +139,10 @@ def _conversation_columns(names: Sequence[str], named: Collection[str]) -> list[
     for shape in chosen or SHAPES:
         if set(shape) <= {*named, *names}:
             return list(shape)
+    if {"chosen", "rejected"} <= set(names):
+        prompt = "{0}=prompt,{0}" if "prompt" in names else "{0}"
+        hint = "give " + " ".join(f"--field {prompt.format(name)}:tokens" for name in ("chosen", "rejected"))
+        raise UsageError("--chat needs a field for each of the conversations chosen and rejected", hint)
     raise UsageError(
         f"--chat needs the column messages, or prompt and completion; found {', '.join(names)[:200]}",
         "name them, as in --field messages=dialog, or --field prompt=question --field completion=answer",
@@ -128,10 +151,15 @@ def _conversation_columns(names: Sequence[str], named: Collection[str]) -> list[
 
 @dataclass(frozen=True)
 class Chat:
-    """This step replaces the columns of a conversation with its tokens and its loss mask."""
+    """This step replaces the columns of each conversation with its tokens and its loss mask.
+
+    A row has a conversation for each of the `named` fields, or else just one. The fields in `others` pass through.
+    """
 
     encoder: Encoder
     options: ReadOptions
+    named: Sequence[TokenField]
+    others: Sequence[str]
 
     def apply(self, blocks: Iterator[Block[Batch]]) -> Iterator[Block[Batch]]:
         for block in blocks:
@@ -139,74 +167,93 @@ class Chat:
             yield Block(functools.partial(self._encode_block, block), block.size, rows)
 
     def _encode_block(self, block: Block[Batch]) -> Batch:
-        """Read a block and encode each of its conversations. With --skip-bad, those that fail are left out."""
+        """Read a block and encode each of its conversations. With --skip-bad, rows that fail are left out."""
         batch = block.read()
-        texts = {
-            name: column
-            for name, column in batch.columns.items()
-            if is_conversation_column(name) and isinstance(column, Ragged)
-        }
-        kept, tokens, masks, skipped = [], [], [], []
-        for row in range(count_rows(batch.columns)):
-            try:
-                ids, mask = self._encode({name: column.row(row).tobytes() for name, column in texts.items()})
-            except InputError as error:
-                skipped.append(self.options.skip(InputError(f"{batch.locate(row)}: {error.cause}", error.hint)))
-                continue
-            kept.append(row)
-            tokens.append(ids)
-            masks.append(mask)
+        if not count_rows(batch.columns):
+            return batch
+        faults: dict[int, InputError] = {}  # by row
+        rows, tokens, masks = self._encode_rows(batch, faults)
         columns: dict[str, Column] = {}
-        if kept:
-            others = {name: column for name, column in batch.columns.items() if name not in texts}
-            columns = {TOKENS: Ragged.from_rows(tokens), _LOSS_MASK.name: Ragged.from_rows(masks)}
-            columns |= select_rows(others, np.array(kept))
-        tally = batch.tally + Counter({BAD_ROWS: len(skipped)})
-        return Batch(columns, lambda row: batch.locate(kept[row]), [*batch.skipped, *skipped], tally=tally)
+        was_cut = {}
+        for specs, ids, mask in zip(self._specs, tokens, masks, strict=False):
+            (short_ids,), (short_mask,) = (self.encoder.truncated([each])[0] for each in (ids, mask))
+            columns |= {specs[0].name: short_ids, specs[1].name: short_mask}
+            was_cut[specs[0].name] = np.diff(short_ids.offsets) < np.diff(ids.offsets)
+            for index in np.flatnonzero(was_cut[specs[0].name]):
+                if not short_mask.row(index).any():
+                    faults.setdefault(rows[index], self._nothing_left(specs[0].name))
+        skipped = [
+            self.options.skip(InputError(f"{batch.locate(row)}: {error.cause}", error.hint))
+            for row, error in sorted(faults.items())
+        ]
+        is_sound = ~np.isin(rows, list(faults))
+        kept = np.array(rows, np.int64)[is_sound]
+        others = {name: batch.columns[name] for name in self.others}
+        if faults:
+            columns, others = select_rows(columns, np.flatnonzero(is_sound)), select_rows(others, kept)
+        tally = batch.tally + Counter({TRUNCATED + name: int(cut[is_sound].sum()) for name, cut in was_cut.items()})
+        tally[BAD_ROWS] += len(skipped)
+        columns = columns | others if len(kept) else {}
+        return Batch(columns, lambda row: batch.locate(int(kept[row])), [*batch.skipped, *skipped], tally=tally)
 
-    def _encode(self, row: Mapping[str, bytes]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """Return one conversation's token ids, and the loss mask that limits training to the assistant's turns.
+    @property
+    def _specs(self) -> list[tuple[FieldSpec, FieldSpec]]:
+        """Return the fields of the tokens and of the mask, for each conversation of a row."""
+        return [_specs_of(field.name, self.encoder) for field in self.named] or [(self.encoder.field, _LOSS_MASK)]
 
-        The template gives each turn's place in characters, which must become a place in tokens. No token spans an end
-        token, so those are at known places in both. Each edge of a turn is found by encoding its lead, the text from
-        the last end token up to it, and counting the ids.
+    def _nothing_left(self, name: str) -> InputError:
+        cause = f"--max-length {self.encoder.max_length} leaves none of the assistant's tokens in {name} to train on"
+        return InputError(cause, "give a larger --max-length, or leave out such conversations with --skip-bad")
+
+    def _encode_rows(self, batch: Batch, faults: dict[int, InputError]) -> tuple[list[int], list[Any], list[Any]]:
+        """Return the rows that could be rendered, and a column of ids and one of masks for each conversation of a row.
+
+        What is wrong with any row is noted in `faults`.
         """
+        rows: list[int] = []
+        tokens: list[list[Ragged]] = [[] for _ in self._specs]
+        masks: list[list[Ragged]] = [[] for _ in self._specs]
+        template, tokenizer = self.encoder.template, self.encoder.tokenizer
+        for group in in_groups(self._render_rows(batch, faults), _length, tokenizer.piece_bytes):
+            numbers, rendered = zip(*group, strict=True)
+            rows += numbers
+            for place, conversations in enumerate(zip(*rendered, strict=True)):
+                ids = self.encoder.encode([text for text, _ in conversations])
+                mask, broken = loss_masks(conversations, ids, template.end_token, tokenizer)
+                tokens[place].append(ids)
+                masks[place].append(mask)
+                cause = f"the tokenizer does not keep {template.end_token} whole, so there is no mask"
+                faults |= {numbers[index]: InputError(cause, SKIP) for index in broken}
+        if not rows:
+            return [], [], []
+        return rows, list(map(concatenate, tokens)), list(map(concatenate, masks))
+
+    def _render_rows(self, batch: Batch, faults: dict[int, InputError]) -> Iterator[tuple[int, list[Rendering]]]:
+        """Yield the number of each row with the text of its conversations, or else note its error in `faults`."""
+        texts = {
+            name: (column.values.tobytes(), column.offsets.tolist())
+            for name, column in batch.columns.items()
+            if name not in self.others and isinstance(column, Ragged)
+        }
+        template = self.encoder.template
+        for row in range(count_rows(batch.columns)):
+            cells = {name: data[offsets[row] : offsets[row + 1]] for name, (data, offsets) in texts.items()}
+            try:
+                yield row, [template.render(*each) for each in self._read(cells)]
+            except InputError as error:
+                faults[row] = error
+                if not self.options.skip_bad:
+                    return
+
+    def _read(self, row: Mapping[str, bytes]) -> list[Conversation]:
+        """Return the conversations in one row's cells."""
         if sum(map(len, row.values())) > MAX_CONVERSATION_BYTES:
             raise InputError(f"the conversation is longer than {format_size(MAX_CONVERSATION_BYTES)}", SKIP)
-        template = self.encoder.template
-        text, turns = template.render(*read_conversation({name: cell.decode() for name, cell in row.items()}))
-
-        text_marks = [0, *(match.start() for match in re.finditer(re.escape(template.end_token), text))]
-        edges = [edge for turn in turns for edge in turn]
-        marks_before = [bisect.bisect_left(text_marks, edge, lo=1) - 1 for edge in edges]
-        leads = [text[text_marks[mark] : edge] for mark, edge in zip(marks_before, edges, strict=True)]
-        ids, *lead_ids = self.encoder.tokenizer.encode([text, *leads])
-        id_marks = [0, *np.flatnonzero(ids == self.encoder.eos_id).tolist()]
-        if len(id_marks) != len(text_marks):
-            raise InputError(f"the tokenizer does not keep {template.end_token} whole, so there is no mask", SKIP)
-
-        places = [
-            id_marks[mark] + _count_within(ids[id_marks[mark] :], lead, self.encoder.tokenizer)
-            for mark, lead in zip(marks_before, lead_ids, strict=True)
-        ]
-        mask = np.zeros(len(ids), bool)
-        for start, stop in zip(places[::2], places[1::2], strict=True):
-            mask[start:stop] = True
-        return self.encoder.join([ids]), mask
+        cells = {name: cell.decode() for name, cell in row.items()}
+        if not self.named:
+            return [read_conversation(cells)]
+        return read_alternatives({field.name: [cells[name] for name in field.texts] for field in self.named}, cells)
 
 
-def _count_within(ids: NDArray[Any], lead: NDArray[Any], tokenizer: Tokenizer) -> int:
-    """Return how many of `ids` lie wholly within a prefix of their text, to find the token at which a turn starts or
-    ends.
-
-    `lead` is that prefix, tokenized on its own. A token that spans its end is not counted.
-    """
-    length = min(len(ids), len(lead))
-    differences = np.flatnonzero(ids[:length] != lead[:length])
-    count = int(differences[0]) if len(differences) else length
-    # The end of a text may be cut into other tokens once more text follows it.
-    rest = "".join(map(tokenizer.token_of, lead[count:].tolist()))
-    while rest and count < len(ids) and rest.startswith(tokenizer.token_of(int(ids[count]))):
-        rest = rest.removeprefix(tokenizer.token_of(int(ids[count])))
-        count += 1
-    return count
+def _length(row: tuple[int, list[Rendering]]) -> int:
+    return sum(len(text) for text, _ in row[1])

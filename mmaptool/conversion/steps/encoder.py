@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mmaptool.conversion.steps.token_picks import TokenPicks
 from mmaptool.errors import InputError, UsageError
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.source import Memory
+from mmaptool.inputs.text.frames import Frame, truncate
 from mmaptool.inputs.text.templates import ChatTemplate
 from mmaptool.inputs.text.tokenizer import Tokenizer
+from mmaptool.store.columns import Ragged
 from mmaptool.store.manifest import Manifest
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import MiB, parse_dtype
@@ -29,7 +32,7 @@ _loading = threading.RLock()
 class Encoder:
     """An Encoder holds a tokenizer and its chat template. It pickles without them, and a worker loads its own.
 
-    `opening` and `ending` are the ids that go before and after each document.
+    `frames` has the special tokens that go around one text and, if a field is made of a pair, around two.
     """
 
     def __init__(self, options: ReadOptions) -> None:
@@ -42,26 +45,44 @@ class Encoder:
         tokenizer = Tokenizer(name)
         self._tokenizer: Tokenizer | None = tokenizer
         self._template: ChatTemplate | None = None
-        vocab_size = tokenizer.vocab_size()
+        vocab_size = tokenizer.vocab_size
+        self.eos_id: int | None
         self.record: dict[str, Any] = {"name": tokenizer.name, "checksum": tokenizer.checksum, "vocab_size": vocab_size}
-        opening: list[int] = []
-        ending: list[int] = []
+        self.frames: dict[int, Frame] = {}  # by the number of texts
         if options.chat:
             _refuse_other_masks(options)
             self._template = ChatTemplate(tokenizer)
             self.eos_id = tokenizer.id_of(self._template.end_token)
             self.record |= {"chat_template": self._template.checksum, "mask_rule": _MASK_RULE}
         else:
-            opening, ending = _frame(tokenizer, options)
-            self.eos_id = ending[-1] if ending else None
-            others = {"start_ids": opening, "ids_before_eos": ending[:-1]}
-            self.record |= {name: ids for name, ids in others.items() if ids}
+            self._choose_frames(tokenizer, options)
         self.record |= {"eos": None if self.eos_id is None else tokenizer.token_of(self.eos_id), "eos_id": self.eos_id}
-        self.opening, self.ending = np.array(opening, np.int64), np.array(ending, np.int64)
+        self.max_length = options.max_length
+        self.keeps_end = bool(self.max_length) and tokenizer.truncates_left()
+        self._refuse_short_length()
 
         self._id_dtype = np.min_scalar_type(vocab_size - 1).newbyteorder("<")
         stored_dtype = parse_dtype(options.dtype).newbyteorder("<") if options.dtype else self._id_dtype
         self.field = FieldSpec(TOKENS, "ragged", stored_dtype, (None,), tokenizer=self.record)
+
+    def _choose_frames(self, tokenizer: Tokenizer, options: ReadOptions) -> None:
+        """Choose the special tokens that go around each text and each pair, and note them in the record."""
+        named = TokenPicks.parse(options.field).fields
+        is_bare, further = _special_tokens(tokenizer, options, is_named=bool(named))
+        self.frames[1] = tokenizer.frame(bare=is_bare).ending_with(further)
+        opening, ending = map(list, self.frames[1].around)
+        self.eos_id = ending[-1] if ending else None
+        self.record |= {name: ids for name, ids in [("start_ids", opening), ("ids_before_eos", ending[:-1])] if ids}
+        if any(len(field.texts) == 2 for field in named):
+            self.frames[2] = tokenizer.frame(pair=True, bare=is_bare).ending_with(further)
+            self.record["separator_ids"] = list(self.frames[2].around[1])
+
+    def _refuse_short_length(self) -> None:
+        """Raise if the special tokens alone would fill --max-length."""
+        size = max((frame.size for frame in self.frames.values()), default=0)
+        if self.max_length and self.max_length <= size:
+            cause = f"--max-length {self.max_length} leaves no room for text, since special tokens take {size}"
+            raise UsageError(cause, f"give --max-length {size + 1} or more")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_tokenizer": None, "_template": None}
@@ -93,30 +114,45 @@ class Encoder:
         """Return the memory that reading some text takes, once tokenizing it is added."""
         return memory._replace(base=memory.base + self.tokenizer.memory, per_job=memory.per_job + _ENCODING_MEMORY)
 
+    def truncated(self, texts: Sequence[Ragged]) -> tuple[Sequence[Ragged], int]:
+        """Cut one or two columns of ids so that each row, with its special tokens, is within --max-length.
+
+        Return them, and the number of rows that were cut.
+        """
+        if not self.max_length:
+            return texts, 0
+        special = self.frames[len(texts)].size if self.frames else 0
+        return truncate(texts, self.max_length - special, keeps_end=self.keeps_end)
+
+    def encode(self, texts: Sequence[str]) -> Ragged:
+        """Return a row of bare ids for each text, in the dtype that `join` gives."""
+        ids = self.tokenizer.encode(texts)
+        return Ragged(ids.values.astype(self._id_dtype), ids.offsets)
+
     def join(self, ids: Sequence[NDArray[Any]]) -> NDArray[Any]:
         """Join runs of ids in the narrowest dtype that holds the whole vocabulary, so the cast needs no check."""
         return np.concatenate(ids, dtype=self._id_dtype, casting="unsafe")
 
 
-def _frame(tokenizer: Tokenizer, options: ReadOptions) -> tuple[list[int], list[int]]:
-    """Return the special token ids that go before and after each document, so that a model sees where documents meet.
+def _special_tokens(tokenizer: Tokenizer, options: ReadOptions, *, is_named: bool) -> tuple[bool, list[int]]:
+    """Return whether the tokenizer's own special tokens, such as <s>, are left out, and any id that follows them.
 
-    They are the tokenizer's own, such as <s>, and then the end token, once. With --append or --like, whatever the
-    options leave open is as it was for that dataset.
+    Documents get an end token, once, so that a model sees where they meet. Named fields get one only from --eos. With
+    --append or --like, whatever the options leave open is as it was for that dataset.
     """
     eos, no_eos, is_bare = options.eos, options.no_eos, options.no_special_tokens
     earlier = _earlier_record(options)
     if earlier.get("checksum") == tokenizer.checksum:
-        is_bare = is_bare or not ("start_ids" in earlier or "ids_before_eos" in earlier)
+        is_bare = is_bare or not any(map(earlier.get, ("start_ids", "ids_before_eos", "separator_ids")))
         if eos is None and not no_eos:
             eos, no_eos = earlier["eos"], earlier["eos"] is None
-        elif no_eos and not options.no_special_tokens and tokenizer.frame() == ([], [earlier["eos_id"]]):
+        elif no_eos and not options.no_special_tokens and tokenizer.frame().around == ((), (earlier["eos_id"],)):
             is_bare = False  # The dataset's end token is the tokenizer's own, which --no-eos keeps.
-    opening, ending = ([], []) if is_bare else tokenizer.frame()
-    if no_eos or (ending and eos is None):
-        return opening, ending
+    _, ending = tokenizer.frame(bare=is_bare).around
+    if no_eos or (eos is None and (ending or is_named)):
+        return is_bare, []
     end_id = _end_id(tokenizer, eos)
-    return opening, ending if ending[-1:] == [end_id] else [*ending, end_id]
+    return is_bare, [] if ending[-1:] == (end_id,) else [end_id]
 
 
 def _end_id(tokenizer: Tokenizer, chosen: str | None) -> int:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mmaptool.errors import InputError
 from mmaptool.inputs.text.templates import Message, Variables
+from mmaptool.shell import quoted
 
 MAX_MESSAGES = 1000  # each of the assistant's has the whole conversation rendered twice more
 SHAPES = (("messages",), ("conversations",), ("prompt", "completion"))  # the sets of columns that can hold one
@@ -43,15 +45,64 @@ def read_conversation(cells: Mapping[str, str]) -> Conversation:
     else:
         name = "messages" if "messages" in cells else "conversations"
         prompt, rest = [], _parse_list(name, cells[name] or "[]")
-    if len(prompt) + len(rest) > MAX_MESSAGES:
+    return _conversation(_messages([*prompt, *rest]), len(rest), cells)
+
+
+def read_alternatives(fields: Mapping[str, Sequence[str]], cells: Mapping[str, str]) -> list[Conversation]:
+    """Return a conversation for each of a row's named fields, such as `chosen` and `rejected`.
+
+    A field has one cell with a whole conversation, or two with a prompt and a completion. As in TRL, the messages that
+    all the whole conversations start with are their prompt. `cells` has the optional columns.
+    """
+    read = [_prompt_and_rest(name, own) for name, own in fields.items()]
+    shared = _count_shared([rest for prompt, rest in read if not prompt])
+    return [
+        _conversation([*prompt, *rest], len(rest) if prompt else len(rest) - shared, cells) for prompt, rest in read
+    ]
+
+
+def _prompt_and_rest(name: str, cells: Sequence[str]) -> tuple[list[Message], list[Message]]:
+    """Return the messages of a named field's prompt, and those that follow. A whole conversation has no prompt."""
+    if len(cells) == 2:
+        prompt = _turns(cells[0], "user")
+        messages = _messages([*prompt, *_turns(cells[1], "assistant")])
+        prompt, rest = messages[: len(prompt)], messages[len(prompt) :]
+        # Many datasets, such as UltraFeedback, have a column for the prompt and yet repeat it in each conversation.
+        repeats_prompt = rest[0]["role"] != "assistant" and all(message in rest for message in prompt)
+        return [] if repeats_prompt else prompt, rest
+    value = _json_or_text(cells[0])
+    messages = _messages(value) if isinstance(value, list) else []
+    if not any(message["role"] == "user" for message in messages):
+        both = quoted("--field", f"{name}=PROMPT,COMPLETION:tokens")
+        raise InputError(
+            f"{name} is not a conversation with a message from the user: {cells[0][:40]!r}",
+            f"if the prompt has its own column, give {both}; or {SKIP}",
+        )
+    return [], messages
+
+
+def _count_shared(conversations: Sequence[Sequence[Message]]) -> int:
+    """Return how many messages two or more conversations all start with. The last of each is never counted."""
+    if len(conversations) < 2:
+        return 0
+    places = zip(*(messages[:-1] for messages in conversations), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda each: each.count(each[0]) == len(each), places))
+
+
+def _messages(given: Sequence[Any]) -> list[Message]:
+    if len(given) > MAX_MESSAGES:
         raise InputError(f"the conversation has more than {MAX_MESSAGES:,} messages", SKIP)
-    messages = [_message(number, message) for number, message in enumerate([*prompt, *rest], 1)]
+    return [_message(number, message) for number, message in enumerate(given, 1)]
+
+
+def _conversation(messages: list[Message], after_prompt: int, cells: Mapping[str, str]) -> Conversation:
+    """Return a conversation in which the assistant's messages among the last `after_prompt` are trained on."""
     messages = _with_system(messages, cells.get("system"))
-    answers = range(len(messages) - len(rest), len(messages))
+    answers = range(len(messages) - after_prompt, len(messages))
     trained = [n for n in answers if messages[n]["role"] == "assistant" and messages[n].get("weight") != 0]
     if not trained:
         roles = ", ".join(dict.fromkeys(messages[number]["role"] for number in answers)) or "none"
-        cause = f"no message of the assistant's is to be trained on; the roles are {roles[:100]}"
+        cause = f"there is no message from the assistant to train on; the roles are {roles[:100]}"
         raise InputError(cause, SKIP)
     return Conversation(messages, _variables(cells), trained)
 

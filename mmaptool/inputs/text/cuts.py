@@ -48,7 +48,7 @@ class Passage:
         The overlap gives the tokenizer its context. Raise if that has other ids than when the cut was chosen, since the
         passages would then not add up to the whole.
         """
-        (ids,) = tokenizer.encode([str(self.text, "utf-8")])
+        ids = tokenizer.encode([str(self.text, "utf-8")]).values
         start, stop = len(self.before), len(ids) - len(self.after)
         if start > stop or not (np.array_equal(ids[:start], self.before) and np.array_equal(ids[stop:], self.after)):
             raise InputError(f"{where}: this tokenizer's ids depend on text too far away to tokenize in pieces", _HINT)
@@ -111,7 +111,8 @@ class Cutter:
 
         Return the ids on each side, or None if later text changes an earlier id.
         """
-        before, both = self._tokenizer.encode([text[left:cut].decode(), text[left:right].decode()])
+        ids = self._tokenizer.encode([text[left:cut].decode(), text[left:right].decode()])
+        before, both = ids.row(0), ids.row(1)
         # One token may stand for a stretch of unknown text of any length, so it proves nothing.
         if min(len(before), len(both) - len(before)) < 2 or not np.array_equal(both[: len(before)], before):
             return None

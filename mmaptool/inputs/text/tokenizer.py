@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import os
 import re
 import weakref
@@ -10,16 +11,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mmaptool.errors import UsageError, require
+from mmaptool.inputs.text.frames import Frame
 from mmaptool.inputs.text.model_files import CONFIG_NAME, HINT, ModelFiles
 from mmaptool.store.checksum import checksum_bytes
+from mmaptool.store.columns import Ragged, offsets_of
 from mmaptool.units import KiB
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "<EOS>", "[EOS]", "[SEP]")
 # Dropout skips merges at random. A quote inside a token is escaped, so this cannot match in the vocabulary.
 _DROPOUT = re.compile(rb'"dropout"\s*:\s*0\.[\d.eE+-]+')
+_TRUNCATES_LEFT = re.compile(rb'"truncation"\s*:\s*\{[^{}]*"direction"\s*:\s*"Left"')
 # By whether the library is 1.x. While it works, 0.x holds about 130 bytes for each byte of text.
 _PIECE_BYTES = {True: 512 * KiB, False: 64 * KiB}
 
@@ -42,9 +45,11 @@ class Tokenizer:
         except Exception as error:  # 0.x raises nothing narrower
             raise UsageError(f"tokenizers {library.__version__} cannot load {name}: {error}", HINT) from error
         _encode_serially(library, self)
+        self._file_truncates_left = bool(_TRUNCATES_LEFT.search(content))
         self.piece_bytes = _PIECE_BYTES[self._is_compiled]
         self.memory = 24 * len(content)  # measured on vocabularies of 30,000 to 50,000; Unigram's trie takes the most
 
+    @functools.cached_property
     def vocab_size(self) -> int:
         """Return one more than the largest id, which is not the count of tokens where ids have gaps."""
         return int(max(self._encoder.get_vocab().values(), default=0)) + 1
@@ -64,33 +69,58 @@ class Tokenizer:
             return token
         return next((each for each in _USUAL_END_TOKENS if self.id_of(each) is not None), None)
 
-    def frame(self) -> tuple[list[int], list[int]]:
-        """Return the ids that the tokenizer itself puts before and after any text, such as `[CLS]` and `[SEP]`.
+    def truncates_left(self) -> bool:
+        """Return whether the model's files say that truncation keeps the end of a text, and not its start."""
+        side = self.files.settings(CONFIG_NAME).get("truncation_side")
+        return bool(side == "left") if side else self._file_truncates_left
 
-        An empty text gives them all, and another shows where the text goes among them.
+    def frame(self, *, pair: bool = False, bare: bool = False) -> Frame:
+        """Return what the tokenizer itself puts around any text, or any `pair`, such as `[CLS]` and `[SEP]`.
+
+        A `bare` frame has only the token types. Trial texts show where the texts go among the special tokens.
         """
-        added = list(self._encoder.encode("").ids)
-        if not added:
-            return [], []
-        _, word = max((number, token) for token, number in self._encoder.get_vocab().items() if number not in added)
-        bare, framed = self.encode([word])[0].tolist(), list(self._encoder.encode(word).ids)
-        for place in range(len(added) + 1):
-            if bare and framed == [*added[:place], *bare, *added[place:]]:
-                return added[:place], added[place:]
-        raise UsageError(f"where {self.name} puts its special tokens cannot be worked out", "give --no-special-tokens")
+
+        def encode(*texts: str) -> Any:
+            return self._encoder.encode_batch([texts if pair else texts[0]], add_special_tokens=not bare)[0]
+
+        added = list(encode("", "").ids)
+        if not added and not pair:
+            return Frame(((), ()), (0,))
+        tokens = (
+            self._encoder.id_to_token(number) for number in reversed(range(self.vocab_size)) if number not in added
+        )
+        word = next(token for token in tokens if token and len(self.encode([token]).values))
+        texts = [word, f"{word} {word}"] if pair else [word]
+        framed, plain = encode(*texts), self.encode(texts)
+        ids, type_ids = list(framed.ids), list(framed.type_ids)
+        around, types, start = [], [], 0
+        for own in (plain.row(number).tolist() for number in range(len(texts))):
+            place = next((at for at in range(start, len(ids)) if ids[at : at + len(own)] == own), len(ids))
+            around.append(tuple(ids[start:place]))
+            types += type_ids[start : place + 1]
+            start = place + len(own)
+        frame = Frame((*around, tuple(ids[start:])), (*types, *type_ids[start:]))
+        if start > len(ids) or frame.size != len(added):
+            cause = f"where {self.name} puts its special tokens cannot be worked out"
+            raise UsageError(cause, "give --no-special-tokens")
+        return frame
 
     def added_tokens(self) -> list[str]:
         """Return the tokens that were added to the vocabulary whole, as special ones are."""
         added = self._encoder.added_tokens if self._is_compiled else self._encoder.get_added_tokens_decoder()
         return [token.content for token in added.values()]
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
-        """Return the ids of each text. The batch methods are used, since in 0.x only they release the GIL."""
+    def encode(self, texts: Sequence[str]) -> Ragged:
+        """Return a row of ids for each text. The batch methods are used, since in 0.x only they release the GIL."""
         encode = getattr(self._encoder, "encode_batch_fast", self._encoder.encode_batch)
         encodings = encode(texts, add_special_tokens=False)
+        offsets = offsets_of(list(map(len, encodings)))
         if self._is_compiled:
-            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        return [np.asarray(array.array("q", encoding.ids)) for encoding in encodings]
+            return Ragged(np.concatenate([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]), offsets)
+        ids = array.array("I")
+        for encoding in encodings:
+            ids.fromlist(encoding.ids)
+        return Ragged(np.asarray(ids), offsets)
 
 
 def _build(library: Any, content: str) -> Any:
