@@ -179,7 +179,7 @@ class Chat:
             (short_ids,), (short_mask,) = (self.encoder.truncated([each])[0] for each in (ids, mask))
             columns |= {specs[0].name: short_ids, specs[1].name: short_mask}
             was_cut[specs[0].name] = np.diff(short_ids.offsets) < np.diff(ids.offsets)
-            for index in np.flatnonzero(was_cut[specs[0].name]):
+            for index in np.flatnonzero(was_cut[specs[0].name]).tolist():
                 if not short_mask.row(index).any():
                     faults.setdefault(rows[index], self._nothing_left(specs[0].name))
         skipped = [

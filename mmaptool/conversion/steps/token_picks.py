@@ -33,7 +33,8 @@ class TokenPicks:
         others = tuple(argument for argument in given if not is_for_tokens(argument))
         taken = {*mentioned(others), *(argument.partition("=")[0] for argument in others)}
         may_take_any = any("*" in argument or ".." in argument for argument in others)
-        fields, columns = [], {}
+        fields = []
+        columns: dict[str, str] = {}
         for argument in filter(is_for_tokens, given):
             for name, own in _fields_in(argument):
                 texts = tuple(f"{column} as text" if may_take_any or column in taken else column for column in own)

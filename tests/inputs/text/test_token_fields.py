@@ -213,7 +213,9 @@ def test_a_row_that_truncation_leaves_nothing_to_train_on_is_named_or_skipped(pr
 def test_ids_and_types_are_those_of_transformers(tmp_path, name, length):
     import transformers
 
-    oracle, rows = transformers.AutoTokenizer.from_pretrained(name), sentences(200)
+    # AutoTokenizer would replace SmolLM2's own rule for digits with GPT-2's.
+    loader = transformers.PreTrainedTokenizerFast if name == MODEL else transformers.AutoTokenizer
+    oracle, rows = loader.from_pretrained(name), sentences(200)
     source = save_lines(tmp_path / "a.jsonl", rows)
     mmaptool.convert(source, tmp_path / "out", tokenizer=name, field=PAIR, max_length=length)
     first, second = ([row[column] for row in rows] for column in "ab")
