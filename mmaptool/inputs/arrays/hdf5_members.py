@@ -17,6 +17,7 @@ from mmaptool.errors import DamagedError, InputError, require
 from mmaptool.files import fs
 from mmaptool.inputs.arrays.damage import FETCH_AGAIN, short_file
 from mmaptool.inputs.arrays.dense import InFile, checked_extent
+from mmaptool.inputs.arrays.hdf5_chunks import filters_of, is_deflated, read_deflated
 from mmaptool.inputs.arrays.members import Member, ReadRows, Refused
 from mmaptool.inputs.reader import BATCH_BYTES
 from mmaptool.store.columns import Column, Ragged
@@ -73,7 +74,10 @@ def stored_member(path: str, name: str, dataset: Any) -> Member:
     has_numpys_layout = dataset.id.get_type() == load_h5py().h5t.py_create(dataset.dtype, logical=True)
     if offset is not None and has_numpys_layout and dataset.id.get_storage_size() == extent.nbytes > 0:
         return InFile(name, checked_extent(path, offset, extent.dtype, shape))
-    return DatasetMember(path, dataset, FieldSpec(name, "fixed", extent.dtype, shape[1:]))
+    spec = FieldSpec(name, "fixed", extent.dtype, shape[1:])
+    if has_numpys_layout and not dataset.dtype.shape and is_deflated(dataset):
+        return _Deflated(path, dataset, spec)
+    return DatasetMember(path, dataset, spec)
 
 
 def refused(path: str, name: str, reason: str) -> Refused:
@@ -108,8 +112,7 @@ def _why_unreadable(dataset: Any) -> str | None:
         return "has several values of varying length in each row"
     if math.prod(dataset.shape) * dtype.itemsize > _MOST_UNWRITTEN_BYTES and _written_share(dataset) < _LEAST_WRITTEN:
         return f"declares the shape {dataset.shape}, and almost none of it has been written"
-    pipeline = dataset.id.get_create_plist()
-    for code, _, _, label in map(pipeline.get_filter, range(pipeline.get_nfilters())):
+    for code, label in filters_of(dataset):
         if not h5py.h5z.filter_avail(code):
             return f"needs the filter {code} ({label.decode('latin-1')[:40]}): set HDF5_PLUGIN_PATH to its folder"
     return None
@@ -161,6 +164,13 @@ class DatasetMember(Member):
     def _as_column(self, rows: Any, start: int) -> Column:
         """Turn rows as h5py gives them into a column. `start` numbers the first, for error messages."""
         return np.asarray(rows, self.spec.dtype)
+
+
+class _Deflated(DatasetMember):
+    """A _Deflated member is gzipped. h5py only fetches its chunks, so that many threads can decompress them."""
+
+    def _slice(self, dataset: Any, start: int, stop: int) -> Any:
+        return read_deflated(dataset, start, stop)
 
 
 class _VariableLength(DatasetMember):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mmaptool
+from tests import internals
 from tests.support import invoke, refused
 
 h5py = pytest.importorskip("h5py")
@@ -103,3 +104,27 @@ def test_a_tiny_file_that_declares_terabytes(converted, tmp_path, options):
     with refused("almost none of it has been written"):
         converted(tmp_path / "a.h5")
     assert converted(tmp_path / "a.h5", field=["sparse"])["sparse"][:].tolist() == [1] + [7] * 999
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_gzipped_chunks_of_any_shape_give_h5py_s_values(converted, tmp_path, override, seed):
+    override(internals.TINY_ARRAY_TASKS)
+    chance = np.random.default_rng(seed)
+    shape = tuple(chance.integers(1, 40, 1 + seed % 3))
+    chunks = tuple(int(chance.integers(1, length + 1)) for length in shape)
+    dtype = ["<f4", ">f8", "u1", "<i2", "S3", "<i4,<f2"][seed % 6]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", shape, dtype, chunks=chunks, compression="gzip", shuffle=seed > 4)
+        written = shape[0] if seed % 2 else shape[0] // 2  # The other chunks do not exist.
+        dataset[:written] = chance.integers(0, 100, (written, *shape[1:])).astype(dtype)
+        expected = dataset[:]
+    np.testing.assert_array_equal(converted(tmp_path / "a.h5")["x"][:], expected)
+
+
+@pytest.mark.parametrize("spoil", [lambda chunk: chunk[:-1] + bytes([chunk[-1] ^ 1]), lambda chunk: chunk[:-9]])
+def test_a_damaged_gzipped_chunk_is_refused(converted, tmp_path, spoil):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", data=np.arange(400.0), chunks=(100,), compression="gzip")
+        dataset.id.write_direct_chunk((200,), spoil(dataset.id.read_direct_chunk((200,))[1]))
+    with refused("cannot be read as HDF5"):
+        converted(tmp_path / "a.h5")
