@@ -43,8 +43,9 @@ def contenders_of(area, name, case, source, scratch):
 
 def race(area, name, case, size, folder, rounds):
     """Time one case at one size, check that the outputs agree, and print a row for each peer."""
-    contenders = contenders_of(area, name, case, case.make(folder, size), folder / "output")
-    results = compare(contenders, rounds)
+    with case.around():
+        contenders = contenders_of(area, name, case, case.make(folder, size), folder / "output")
+        results = compare(contenders, rounds, case.reset)
     first = COMMAND if case.command else OURS
     seconds = median(results[COMMAND].process_seconds if case.command else results[OURS].call_seconds)
     cells = [case.title, f"{size:,}", f"{seconds:.3g}", mebibytes(results[first])]
@@ -67,7 +68,7 @@ def scale(area, name, case, folder, rounds):
     for each in (size, 10 * size):
         source = case.make(folder, each)
         ours = contenders_of(area, name, case, source, folder / "output")[first]
-        results.append(compare({first: ours}, rounds)[first])
+        results.append(compare({first: ours}, rounds, case.reset)[first])
     remove(source)  # These inputs are too large to keep.
     small, large = (median(each.process_seconds) for each in results)
     growth = f"{large / small:.1f}", mebibytes(results[0]), f"{results[1].memory / results[0].memory:.2f}"

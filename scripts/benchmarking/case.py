@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -32,6 +32,8 @@ class Case:
     peers: Mapping[str, Contender] = field(default_factory=dict)
     check: Callable[[Path, Path], None] | None = None  # raises unless our output, and then a peer's, are the same
     scales: bool = False  # --scaling runs it at its large size and at ten times that
+    around: Callable[[], AbstractContextManager] = nullcontext  # such as a server, which lasts for all the rounds
+    reset: Callable[[], None] = lambda: None  # clears, before each round, an output that is not at its path
 
 
 @contextmanager

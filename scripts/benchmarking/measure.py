@@ -61,13 +61,14 @@ def run(command, output, *, sample_memory):
         return seconds, float(seconds_file.read() or "nan"), peak
 
 
-def compare(contenders, rounds):
+def compare(contenders, rounds, reset):
     """Return a Result for each named pair of a command and its output, running them in turns.
 
     A first round warms the cache and samples memory. It is not timed, as sampling takes CPU.
     """
     results = {name: Result(run(*each, sample_memory=True)[2]) for name, each in contenders.items()}
     for _ in range(rounds):
+        reset()
         for name, each in contenders.items():
             process_seconds, call_seconds, _ = run(*each, sample_memory=False)
             results[name].process_seconds.append(process_seconds)
