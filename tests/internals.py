@@ -16,6 +16,7 @@ SMALL_PIECES = {
     "conversion._CHECKPOINT_BYTES": 512,
     "inputs.dataset.PART_BYTES": 512,
     "inputs.dataset.BATCH_BYTES": 256,
+    "inputs.view.PART_BYTES": 512,
 }
 A_UNIT_FOR_EACH_SHARD = {"conversion._LEAST_TASK_BYTES": 1}
 SMALL_SHARDS = {"conversion._DEFAULT_SHARD_BYTES": 10_000}

@@ -103,6 +103,7 @@ def _print(result: Conversion, *, is_like: bool) -> None:
     verbs = {
         "converted": "Wrote",
         "appended": "Appended to",
+        "added": "Added fields to",
         "unchanged": "Up to date:",
         "rebuilt": "Rebuilt the manifest of",
         "planned": "Would write",
@@ -154,7 +155,7 @@ def _account_lines(account: Account) -> Iterator[str]:
         yield f"Files left out: {_some(account.files_left_out)}"
     for title, counts in (
         ("Cells filled", account.cells_filled),
-        ("Rows of categories not seen before", account.unknown_categories),
+        ("Unknown categories or ids", account.unknown_categories),
         ("Rows truncated", account.rows_truncated),
         ("NaN values", account.nan_values),
         ("Infinite values", account.infinite_values),

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
 
+import mmaptool
 from mmaptool.conversion.checksums import ChecksumCache, Hashing
 from mmaptool.conversion.dataset_target import DatasetTarget
 from mmaptool.conversion.execute import WorkFolder, execute
@@ -27,11 +28,17 @@ from mmaptool.files import fs
 from mmaptool.files.outputs import parse_output
 from mmaptool.files.state import State, staged_bytes
 from mmaptool.inputs import splits
+from mmaptool.inputs.labelled import sort_by_tables
+from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.source import Lessons
 from mmaptool.shell import quoted
 from mmaptool.store.compact import compact
+from mmaptool.store.manifest import MANIFEST_NAME
 from mmaptool.units import format_size
+
+if TYPE_CHECKING:
+    from mmaptool.inputs.open_rows import OpenRows
 
 # The guesses that a work folder notes as given up, each with an empty file, so that a resumed run does not retry them.
 _GUESS_MARKS = {"may_guess": "types-surveyed", "may_guess_categories": "categories-surveyed"}
@@ -39,16 +46,38 @@ _FILES_NAMED = 1000  # of those that were left out, in the account
 
 
 def convert(
-    inputs: fs.PathName | Iterable[fs.PathName], output: fs.PathName, **options: Unpack[ConvertKeywords]
+    inputs: fs.PathName | Iterable[fs.PathName] | mmaptool.Dataset | mmaptool.Field,
+    output: fs.PathName,
+    **options: Unpack[ConvertKeywords],
 ) -> Conversion:
-    """Convert files, folders or globs to a dataset, or to one .npy or .bin file.
+    """Convert files, folders or globs, or an open dataset or a view of one, to a dataset, or to one .npy or .bin file.
 
     The keywords are the options of `mmaptool convert`, such as `dtype="float32"`, `field=["x=a..z", "label"]` and
     `split={"train": 0.9, "val": 0.1}`; `--from` is `from_format`. The result's `to_dict()` is the command's JSON,
     but for `warnings`, which are Python's own here.
     """
+    if hasattr(inputs, "_own_storage"):  # `isinstance` would have every conversion import the readers.
+        return _convert_view(inputs._own_storage(), output, options)
     arguments = inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
-    return convert_with_progress(compact(os.fspath(each) for each in arguments), output, options, no_progress)
+    return convert_with_progress(compact(map(_as_path, arguments)), output, options, no_progress)
+
+
+def _as_path(argument: object) -> str:
+    if not isinstance(argument, str | os.PathLike):
+        raise UsageError(
+            f"an input is a path, and this one is of the type {type(argument).__name__}",
+            "give paths, or one dataset or view on its own; mmaptool.write takes arrays and samples",
+        )
+    return str(os.fspath(argument))
+
+
+@fs.remembering()
+def _convert_view(rows: OpenRows, output: fs.PathName, options: Mapping[str, Any]) -> Conversion:
+    """Convert the rows of an open dataset or a view, as if they were one input file."""
+    from mmaptool.inputs.view import INPUT
+
+    reading, writing, running = parse_options(options)
+    return _convert_inputs([INPUT], parse_output(output), replace(reading, view=rows), writing, running, no_progress)
 
 
 @fs.remembering()
@@ -64,15 +93,32 @@ def convert_with_progress(
 
         if lacks_manifest(path):
             return rebuild(path, dry_run=running.dry_run)
-    target = _choose_target(path, writing, running)
+    _choose_target(path, writing, running)  # An output that cannot be is refused before a long search for inputs.
+    if running.add:
+        from mmaptool.conversion.adding import with_own_splits
+
+        arguments = with_own_splits(arguments, path)
     inputs, left_out = find_inputs(arguments, path, reading, running)
-    if writing.is_split_by_name:
-        inputs = splits.with_named_splits(inputs)
-        names = splits.split_names(inputs, path, append=running.append)
-        writing = replace(writing, split=tuple((name, AUTO) for name in names))
-        target = _choose_target(path, writing, running)
-    elif len(inputs) > 1 and not (writing.split or running.merges_splits):
-        splits.refuse_merging_splits(inputs)
+    by_name = writing.is_split_by_name or (running.add and not fs.is_file(fs.join(path, MANIFEST_NAME)))
+    may_merge = bool(by_name or writing.split or running.merges_splits)
+    inputs, unlabelled = sort_by_tables(inputs, reading, by_name=by_name, may_merge=may_merge)
+    result = _convert_inputs(inputs, path, reading, writing, running, progress)
+    named = list(left_out[:_FILES_NAMED])
+    account = result.account and replace(result.account, files_left_out=named, unlabelled_files=unlabelled)
+    return replace(result, account=account)
+
+
+def _convert_inputs(
+    inputs: Sequence[Input],
+    path: str,
+    reading: ReadOptions,
+    writing: WriteOptions,
+    running: RunOptions,
+    progress: Progress,
+) -> Conversion:
+    """Convert inputs that have been found to the output at `path`, or with --dry-run say what that would give."""
+    inputs, writing = _with_splits(inputs, path, writing, running)
+    target = _choose_target(path, writing, running)
     recipe = open_recipe(inputs, path, reading, writing, running)
     target.refuse_clashes(recipe.intake.files())
     recipe.refuse_altered_datasets()
@@ -80,8 +126,27 @@ def convert_with_progress(
         return _dry_run(recipe, target, progress)
     result = _convert(recipe, target, progress)
     mark_if_among_inputs(path, inputs)
-    account = result.account and replace(result.account, files_left_out=list(left_out[:_FILES_NAMED]))
-    return replace(result, account=account)
+    return result
+
+
+def _with_splits(
+    inputs: Sequence[Input], path: str, writing: WriteOptions, running: RunOptions
+) -> tuple[Sequence[Input], WriteOptions]:
+    """Return the inputs and the options with the names of their splits, where names decide those."""
+    if running.add:
+        from mmaptool.conversion.adding import splits_to_add_to, with_splits_of
+
+        names = splits_to_add_to(path)
+        if names:
+            inputs = with_splits_of(path, names, inputs)
+    elif writing.is_split_by_name:
+        inputs = splits.with_named_splits(inputs)
+        names = splits.split_names(inputs, path, append=running.append)
+    else:
+        if len(inputs) > 1 and not (writing.split or running.merges_splits):
+            splits.refuse_merging_splits(inputs)
+        return inputs, writing
+    return inputs, replace(writing, split=tuple((name, AUTO) for name in names))
 
 
 @fs.remembering()
@@ -111,6 +176,10 @@ def write(output: fs.PathName, samples: Iterable[Any], **options: Unpack[WriteKe
 
 def _choose_target(path: str, writing: WriteOptions, running: RunOptions) -> OutputTarget:
     """Return the target for a plain file if the output's suffix or --format asks for one, and else for a dataset."""
+    if running.add:
+        from mmaptool.conversion.adding import AddingTarget
+
+        return AddingTarget(path, writing, running)
     if fs.suffix(path).lower() in (".npy", ".bin") or writing.format in ("megatron", "llmc"):
         from mmaptool.conversion.file_target import FileTarget
 
@@ -120,7 +189,7 @@ def _choose_target(path: str, writing: WriteOptions, running: RunOptions) -> Out
 
 def _convert(recipe: Recipe, target: OutputTarget, progress: Progress) -> Conversion:
     """Lock the output, and convert only the inputs that it lacks, so that a repeated command adds nothing twice."""
-    with _locked(target, progress, recipe.inputs) as (state, workers):
+    with _locked(target, progress, () if recipe.reading.view else recipe.inputs) as (state, workers):
         cache = ChecksumCache(state.folder, workers)
         rest = target.already_made(recipe, cache) or _left_to_do(recipe, target, cache, workers)
         if isinstance(rest, Conversion):

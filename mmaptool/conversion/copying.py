@@ -128,6 +128,11 @@ def _loss(target: DatasetTarget, wanted: Sequence[Manifest]) -> str | None:
         files = (file for shard in manifest.shards if shard.rows for file in shard)
         if len(manifest.conversions) > 1 and not all(file.xxh3_128 in checksums for file in files):
             return "was appended to, and the source lacks some of its shards"
+        added = (
+            file for shard in manifest.shards for name in manifest.added_names for file in shard.files[name].values()
+        )
+        if not all(file.xxh3_128 in checksums for file in added):
+            return "was given fields with --add, and the source lacks some of them"
     held, rows = (sum(manifest.rows for manifest in each) for each in (target.existing.values(), wanted))
     return f"holds {format_count(held, 'row')}, and the source only {rows:,}" if rows < held else None
 

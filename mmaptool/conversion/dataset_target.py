@@ -17,6 +17,7 @@ from mmaptool.conversion.publishing import (
     first_wrong_size,
     keep_modes,
     placeholder_moves,
+    refuse_spoilt_work,
     shard_moves,
     with_final_paths,
 )
@@ -44,7 +45,7 @@ from mmaptool.store.manifest import (
     read_manifest,
 )
 from mmaptool.store.schema import FieldSpec
-from mmaptool.store.writer import ShardLayout, no_header, npy_header, spoilt_work
+from mmaptool.store.writer import ShardLayout, no_header, npy_header
 from mmaptool.units import format_count
 
 _FORCE_HINT = "add --force to replace it, or --append to add rows"
@@ -166,11 +167,9 @@ class DatasetTarget(OutputTarget):
         return spare is not None and any(fs.exists(fs.join(self._root, name, file.path)) for file in spare.files())
 
     def _check_appendable(self) -> None:
-        """Raise unless --append can add to the dataset, which must be undamaged and have this command's splits.
-
-        It also notes whether the shards are raw or .npy, so that the new ones match.
-        """
-        self._refuse_damage()
+        """Raise unless --append can add to the dataset, which must be undamaged and have this command's splits."""
+        if self.damaged:
+            raise next(iter(self.damaged.values()))
         if not self.existing:
             return
         if set(self.existing) != set(self._splits):
@@ -180,7 +179,12 @@ class DatasetTarget(OutputTarget):
                 hint = "convert a new split on its own, into a folder beside the others and with --like one of them"
             raise UsageError(f"{self._path} has {has}", hint)
         refuse_overwriting([fs.join(self._root, name, MANIFEST_NAME) for name in self.existing], self._input_files)
-        for name in self._splits:  # Appending would give an altered manifest a fresh checksum.
+        self._check_extendable()
+
+    def _check_extendable(self) -> None:
+        """Raise unless the splits are sound enough to gain rows or fields, and note whether their shards are raw."""
+        self._refuse_damage()
+        for name in self._splits:  # An altered manifest would get a fresh checksum.
             refuse(check_manifest(fs.join(self._path, name)))
         self.existing = {name: self.existing[name] for name in self._splits}
         self._is_raw = next(self.existing[self._splits[0]].files()).path.endswith(".bin")
@@ -243,11 +247,11 @@ class DatasetTarget(OutputTarget):
         if (
             missing
             and not self.running.force
-            and any(len(manifest.conversions) > 1 for manifest in self.existing.values())
+            and any(len(manifest.conversions) > 1 or manifest.additions for manifest in self.existing.values())
         ):
             raise UsageError(
                 f"{fs.join(self._path, missing[0])} is missing, "
-                "and making it again would drop the rows appended to the others",
+                "and making it again would drop the rows or fields that were added to the others",
                 "add --force to start over",
             )
         return None if missing else self._as_it_stands()
@@ -259,7 +263,7 @@ class DatasetTarget(OutputTarget):
         """
         self._refuse_damage()
         for manifest in self.existing.values():
-            if not (manifest.conversions and recipe.stamps):
+            if not (manifest.conversions and (recipe.stamps or recipe.reading.view)):
                 raise _Different(f"{self._path} already holds a dataset", _FORCE_HINT)
             made = manifest.conversions[0]
             change = recipe.changed_option(made["options"]) or changed_rule(recipe.intake, manifest)
@@ -277,6 +281,10 @@ class DatasetTarget(OutputTarget):
         """
         if not self._appending_to:
             return recipe
+        if recipe.reading.view:
+            history = (made["options"] for each in self._appending_to.values() for made in each.conversions)
+            is_there = any(options.get("view") == recipe.options["view"] for options in history)
+            return self._as_it_stands() if is_there else recipe
         from mmaptool.conversion.appending import find_addition
         from mmaptool.conversion.overlap import refuse_repeated_rows
 
@@ -309,6 +317,14 @@ class DatasetTarget(OutputTarget):
         """Return the manifests that new rows are added to, by split; none unless this is an append."""
         return self.existing if self.running.append else {}
 
+    @property
+    def _keeps_old_shards(self) -> bool:
+        return self.running.append
+
+    @property
+    def _suffix(self) -> str:
+        return ".bin" if self._is_raw else ".npy"
+
     def stored_fields(self, fields: tuple[FieldSpec, ...], reading: ReadOptions) -> tuple[FieldSpec, ...]:
         """Return the fields to write. With --append they must fit the dataset's own, since its shards never change."""
         if not self._appending_to:
@@ -339,12 +355,10 @@ class DatasetTarget(OutputTarget):
         """
         moves: list[tuple[str, str]] = []
         manifests = {}
-        fields, suffix = staged.layout.fields, ".bin" if self._is_raw else ".npy"
+        fields, suffix = staged.layout.fields, self._suffix
         fs.list_ahead(staged.work)
         for name, new in staged.shards.items():
-            spoilt = first_wrong_size(staged.work, new)
-            if spoilt:
-                raise spoilt_work(spoilt)
+            refuse_spoilt_work(staged.work, new)
             old = self._appending_to.get(name)
             kept = [shard for shard in old.shards if shard.rows] if old else []
             added = [shard for shard in new if shard.rows or not kept]  # A dataset has a shard even with no rows.
@@ -352,7 +366,7 @@ class DatasetTarget(OutputTarget):
             moves += shard_moves(staged.work, added, fs.join(self._root, name), named)
             own_record = {**record, "rows": sum(shard.rows for shard in added)}
             history = (*old.conversions, own_record) if old else (own_record,)
-            manifests[name] = Manifest(fields, (*kept, *named), history)
+            manifests[name] = Manifest(fields, (*kept, *named), history, old.additions if old else ())
             if name and not manifests[name].rows:
                 warnings.warn(f"the split {name} has no rows", stacklevel=1)
         if self.running.update and not self.running.force:
@@ -363,9 +377,14 @@ class DatasetTarget(OutputTarget):
             for name in self.existing.keys() - {""} if self._writing.is_split_by_name else ():
                 after = [manifests[name]] if name in manifests else []
                 refuse_fewer_rows(fs.join(self._path, name), [self.existing[name]], after)
-        moves.sort(key=lambda move: fs.parts(fs.parent(move[1])))  # Each folder is then synced once.
-        self.commit(state, staged.work, moves, {name: (manifest, None) for name, manifest in manifests.items()})
+        self._commit_manifests(state, staged.work, moves, manifests)
         return report_on("appended" if self._appending_to else "converted", self._path, manifests)
+
+    def _commit_manifests(
+        self, state: State, work: str, moves: Sequence[tuple[str, str]], manifests: Mapping[str, Manifest]
+    ) -> None:
+        by_folder = sorted(moves, key=lambda move: fs.parts(fs.parent(move[1])))  # Each is then synced once.
+        self.commit(state, work, by_folder, {name: (manifest, None) for name, manifest in manifests.items()})
 
     def commit(
         self,
@@ -380,7 +399,7 @@ class DatasetTarget(OutputTarget):
         copied comes with its very bytes.
         """
         moves = list(shards)
-        if not self.running.append and len({*self.existing, *manifests}) > 1:
+        if not self._keeps_old_shards and len({*self.existing, *manifests}) > 1:
             moves += placeholder_moves(work, self._root, self.existing)
         for own in (SPARE_MANIFEST, MANIFEST_NAME):
             for number, (name, (manifest, content)) in enumerate(manifests.items()):

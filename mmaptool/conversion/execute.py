@@ -25,7 +25,7 @@ from mmaptool.files.journals import is_journal
 from mmaptool.files.state import PASS_PREFIX
 from mmaptool.inputs.dataset import shard_source
 from mmaptool.inputs.source import Source
-from mmaptool.schema.rows import BAD_FILES, BAD_ROWS, BLANK, FILLED, INFINITE, NAN, READ, TRUNCATED, UNKNOWN, UNLABELLED
+from mmaptool.schema.rows import BAD_FILES, BAD_ROWS, BLANK, FILLED, INFINITE, NAN, READ, TRUNCATED, UNKNOWN
 from mmaptool.store.checksum import RunningChecksum, checksum_bytes
 from mmaptool.store.extents import StoredField
 from mmaptool.store.manifest import Manifest, Shard
@@ -85,7 +85,11 @@ class _Execution:
             source = self._shuffle(source, estimate) if plan.writing.shuffle else self._count(source, estimate)
             estimate, activity = sizing.measure_scratch(source.parts, plan.layout), "Writing shards"
 
-        if plan.keeps_groups:
+        if plan.shard_rows:
+            sizing.refuse_other_length(source.parts, plan.shard_rows[named_split], named_split)
+            tasks = {named_split: sizing.cut_to_match(source.parts, plan.shard_rows[named_split], estimate)}
+            shards = self._run(activity, Pass(source, plan.layout, is_last=True), tasks)
+        elif plan.keeps_groups:
             shards = self._write_by_group(source, estimate)
         elif plan.writing.split and not named_split:
             ranges = sizing.split_rows(sizing.known_rows(source.parts) or 0, plan.writing.split, plan.rows_held)
@@ -93,10 +97,10 @@ class _Execution:
                 name: sizing.cut_by_rows(source.parts, rows, plan.layout, estimate, f"{name}-")
                 for name, rows in ranges.items()
             }
-            shards = self._run(activity, Pass(source, plan.layout), tasks)
+            shards = self._run(activity, Pass(source, plan.layout, is_last=True), tasks)
         else:
             tasks = {named_split: sizing.cut_into_tasks(source.parts, plan.layout, estimate)}
-            shards = self._run(activity, Pass(source, plan.layout), tasks)
+            shards = self._run(activity, Pass(source, plan.layout, is_last=True), tasks)
         self._drop_scratch()
         return shards
 
@@ -110,7 +114,7 @@ class _Execution:
         for index, (name, share) in enumerate(shares.items()):
             own = keep_one_split(source, list(shares.values()), index)
             tasks = sizing.cut_into_tasks(own.parts, layout, estimate.scaled(float(Fraction(share))))
-            shards |= self._run(f"Writing {name}", Pass(own, layout), {name: tasks})
+            shards |= self._run(f"Writing {name}", Pass(own, layout, is_last=True), {name: tasks})
         return shards
 
     def _count(self, source: Source, estimate: Estimate) -> Source:
@@ -202,7 +206,8 @@ class _Execution:
         So a resumed run finds its earlier work there, and a run with another plan never does.
         """
         scratch = fs.name(self._scratch_folder) if self._scratch_folder else None
-        cuts = [(task.name, task.size, task.skip, task.rows, len(task.parts)) for own in tasks.values() for task in own]
+        all_tasks = (task for own in tasks.values() for task in own)
+        cuts = [(task.name, task.size, task.skip, task.rows, len(task.parts), *task.shard_rows) for task in all_tasks]
         fields = [_identity(spec) for spec in layout.fields]
         description = repr((fields, layout.max_bytes, layout.max_rows, scratch, self._named_split, list(tasks), cuts))
         return fs.join(self._work.path, PASS_PREFIX + checksum_bytes(description.encode(errors="replace"))[:12])
@@ -273,5 +278,4 @@ def _account(plan: ConversionPlan, ledger: Ledger, shards: ShardsBySplit) -> Acc
         nan_values=counts_by_name(NAN),
         infinite_values=counts_by_name(INFINITE),
         tokens=sum(token_counts) if token_counts else None,
-        unlabelled_files=ledger.tally.get(UNLABELLED, 0),
     )

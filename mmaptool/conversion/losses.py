@@ -15,10 +15,15 @@ _HINT = "add --force to replace it all the same"
 
 
 def refuse_dropping_rows(output: str, manifest: Manifest, recipe: Recipe, cache: ChecksumCache) -> None:
-    """Raise if --update, which converts the inputs afresh, would lose rows that those inputs do not hold.
+    """Raise if --update, which converts the inputs afresh, would lose rows or fields that those inputs lack.
 
     Such rows were appended from other files, or came from no file at all.
     """
+    if manifest.additions:
+        names = ", ".join(manifest.added_names)
+        raise UsageError(f"--add gave {output} fields that would be lost: {names}", _HINT)
+    if len(manifest.conversions) == 1 and recipe.reading.view and "view" in manifest.conversions[0]["options"]:
+        return
     are_from_files = [any(conversion["inputs"]) for conversion in manifest.conversions]
     if not (are_from_files and all(are_from_files)):
         raise UsageError(f"{output} has rows that no file is known to hold, and they would be lost", _HINT)

@@ -311,11 +311,13 @@ class ConvertKeywords(WriteKeywords, total=False):
 OPTIONS: dict[str, Option] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(ConvertKeywords, include_extras=True).items()
 }
+# The dataset has settled its order and its shards, and a row that is skipped would shift all that follow it.
+_NOT_WITH_ADD = ("append", "update", "shuffle", "split_by", "shard_size", "shard_rows", "skip_bad")
 _CONTRADICTORY = [
     ("append", "update"),
     ("append", "force"),
     ("image_size", "short_side"),
-    *(("add", other) for other in ("append", "update", "like", "shuffle", "split", "shard_size", "shard_rows")),
+    *(("add", other) for other in _NOT_WITH_ADD),
     ("eos", "no_eos"),
     ("chat", "eos"),
     ("chat", "no_eos"),
@@ -363,6 +365,8 @@ def _check_combinations(parsed: Mapping[str, Any]) -> None:
             raise UsageError(f"{flag(name)} has no effect without {flag(needed)}", f"add {flag(needed)}")
     if parsed.get("unknown") and not any(parsed.get(name) for name in ("like", "append", "vocabulary")):
         raise UsageError("--unknown has no effect without --like, --append or --vocabulary", "add --like DATASET")
+    if parsed.get("add") and any(share != AUTO for _, share in parsed.get("split", ())):
+        raise UsageError("--add keeps the splits that the dataset has", "leave out --split")
     if parsed.get("split_by") and parsed["split"][0][1] == AUTO:
         raise UsageError("--split-by needs shares, and not --split auto", "write them like train=0.9,val=0.1")
 

@@ -18,6 +18,7 @@ from mmaptool.store.manifest import (
     shard_name,
 )
 from mmaptool.store.schema import FieldSpec
+from mmaptool.store.writer import spoilt_work
 
 
 def with_final_paths(shard: Shard, index: int, fields: Sequence[FieldSpec], suffix: str) -> Shard:
@@ -32,6 +33,7 @@ def with_final_paths(shard: Shard, index: int, fields: Sequence[FieldSpec], suff
             for role, file in shard.files[spec.name].items()
         }
         for spec in fields
+        if spec.name in shard.files  # With --add, it has only the new ones.
     }
     return Shard(shard.rows, files)
 
@@ -60,6 +62,13 @@ def first_wrong_size(folder: fs.PathName, shards: Sequence[Shard]) -> str | None
             if not fs.is_file(path) or fs.size(path) != file.bytes:
                 return path
     return None
+
+
+def refuse_spoilt_work(work: str, shards: Sequence[Shard]) -> None:
+    """Raise if a finished shard has been changed or removed while it waited in the work folder."""
+    spoilt = first_wrong_size(work, shards)
+    if spoilt:
+        raise spoilt_work(spoilt)
 
 
 def placeholder_moves(work: str, root: str, splits: Iterable[str]) -> Iterator[tuple[str, str]]:

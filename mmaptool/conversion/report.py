@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from mmaptool.store.schema import FieldSpec
 
-Outcome = Literal["converted", "appended", "unchanged", "rebuilt", "planned"]
+Outcome = Literal["converted", "appended", "added", "unchanged", "rebuilt", "planned"]
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Account:
     bad_files: int  # skipped in whole or in part, with rows that could not be counted
     columns_left_out: Sequence[str]
     cells_filled: Mapping[str, int]  # by column
-    unknown_categories: Mapping[str, int]  # by field: rows with a name that --like or --append had not seen
+    unknown_categories: Mapping[str, int]  # by field: values that --like, --append or --vocabulary did not know
     rows_truncated: Mapping[str, int]  # by field: rows that --max-length cut
     nan_values: Mapping[str, int]  # by field
     infinite_values: Mapping[str, int]  # by field
     tokens: int | None
-    unlabelled_files: int  # left out by --only-labelled
+    unlabelled_files: int = 0  # left out by --only-labelled
     files_left_out: Sequence[str] = ()  # the first of those that were found and not read, such as README.md
 
 

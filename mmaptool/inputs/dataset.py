@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mmaptool.errors import UsageError
 from mmaptool.files import fs
@@ -26,7 +27,7 @@ from mmaptool.inputs.reader import (
 from mmaptool.inputs.source import Memory, Part, Source
 from mmaptool.schema.rows import Batch, Records, Request, Typed
 from mmaptool.schema.widening import ColumnType
-from mmaptool.store.columns import Column, Ragged, count_rows
+from mmaptool.store.columns import Column, Ragged, count_rows, offsets_of
 from mmaptool.store.extents import Segment, StoredField, read_array, read_offsets, read_rows
 from mmaptool.store.manifest import MANIFEST_NAME, VERSION, Manifest, read_manifest
 
@@ -54,9 +55,13 @@ class DatasetReader(Reader):
             read_manifest(path)  # Its error says why there is none.
         return [fs.join(path, MANIFEST_NAME)]
 
+    def _folders(self) -> Sequence[str]:
+        """Return the datasets that the rows come from."""
+        return [item.path for item in self.inputs]
+
     def recipe(self) -> Mapping[str, Any]:
         """Record that an input has a code for unknown categories, so that its copy keeps that code free too."""
-        inherits = any(has_unknown_code(read_manifest(item.path)) for item in self.inputs)
+        inherits = any(has_unknown_code(read_manifest(folder)) for folder in self._folders())
         return {_UNKNOWN_CODE: True} if inherits else {}
 
     def conventions(self, item: Input) -> dict[str, Any]:
@@ -70,10 +75,10 @@ class DatasetReader(Reader):
         Raise if two of them disagree, since their values could not share a field.
         """
         meaning: dict[str, Any] = {}
-        for item in self.inputs:
-            for subject, value in meaning_in(read_manifest(item.path)).items():
+        for folder in self._folders():
+            for subject, value in meaning_in(read_manifest(folder)).items():
                 if meaning.setdefault(subject, value) != value:
-                    cause = f"{item.path} has {value} as {subject}, and an earlier input has {meaning[subject]}"
+                    cause = f"{folder} has {value} as {subject}, and an earlier input has {meaning[subject]}"
                     raise UsageError(cause, "convert them apart")
         return meaning
 
@@ -109,7 +114,7 @@ def has_unknown_code(manifest: Manifest) -> bool:
 
     The code after its last category then stands for any unknown name, and no append may give it to a new one.
     """
-    history = (conversion["options"] for conversion in manifest.conversions)
+    history = (conversion["options"] for conversion in (*manifest.conversions, *manifest.additions))
     return any(options.get("unknown") == "last" or _UNKNOWN_CODE in options for options in history)
 
 
@@ -120,7 +125,7 @@ def meaning_of(readings: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def meaning_in(manifest: Manifest) -> dict[str, Any]:
-    return meaning_of(conversion.get("read_as", {}) for conversion in manifest.conversions)
+    return meaning_of(each.get("read_as", {}) for each in (*manifest.conversions, *manifest.additions))
 
 
 def shard_source(stored: Sequence[StoredField], path: str = "the converted rows") -> Source:
@@ -215,11 +220,19 @@ def _block_bounds(piece: Piece) -> Iterator[tuple[int, int, int]]:
         if not ragged:
             yield start, start + count, count * row_bytes
             continue
-        ends = np.arange(count + 1, dtype=np.int64) * row_bytes
+        sizes = np.full(count, row_bytes, np.int64)
         for segment in ragged:
-            ends += read_offsets(segment, start, start + count) * segment.values.dtype.itemsize
-        first = 0
-        while first < count:
-            last = max(first + 1, int(np.searchsorted(ends, ends[first] + BATCH_BYTES, "right")) - 1)
-            yield start + first, start + last, int(ends[last] - ends[first])
-            first = last
+            sizes += np.diff(read_offsets(segment, start, start + count)) * segment.values.dtype.itemsize
+        yield from runs_of_rows(sizes, start)
+
+
+def runs_of_rows(sizes: NDArray[np.int64], start: int) -> Iterator[tuple[int, int, int]]:
+    """Group the rows from `start`, which have these sizes, into runs of about BATCH_BYTES.
+
+    Yield the start, stop and size of each run.
+    """
+    ends, first = offsets_of(sizes), 0
+    while first < len(sizes):
+        last = max(first + 1, int(np.searchsorted(ends, ends[first] + BATCH_BYTES, "right")) - 1)
+        yield start + first, start + last, int(ends[last] - ends[first])
+        first = last

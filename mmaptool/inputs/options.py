@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from mmaptool.schema import Rules
+
+if TYPE_CHECKING:
+    from mmaptool.inputs.open_rows import OpenRows
 
 DELIMITER_NAMES = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
@@ -39,3 +43,4 @@ class ReadOptions(Rules):
     like: str | None = None
     unknown: str | None = None  # "error", "last" or "add"
     map: str | None = None
+    view: OpenRows | None = None  # no option, but the rows that `convert` was given in place of files

@@ -103,3 +103,20 @@ def test_a_corpus_without_the_text_column_is_named(tmp_path, lines, order):
         mmaptool.convert(
             [tmp_path / "a.jsonl", tmp_path / "b.jsonl"][::order], tmp_path / "out", field=["text:text", "id"]
         )
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"split": "a=0.37,b=0.63"}])
+def test_nan_and_infinite_values_are_counted(tmp_path, small_pieces, dtype, options):
+    values = np.random.default_rng(0).choice([1, -2, np.nan, -np.nan, np.inf, -np.inf], (300, 3))
+    np.savez(tmp_path / "a.npz", embedding=values, clean=np.ones(300))
+    account = mmaptool.convert(tmp_path / "a.npz", tmp_path / "out", dtype=dtype, **options).to_dict()["account"]
+    assert account["nan_values"] == {"embedding": np.isnan(values).sum()}
+    assert account["infinite_values"] == {"embedding": np.isinf(values).sum()}
+
+
+def test_the_command_prints_the_nan_values_of_each_append(tmp_path):
+    mmaptool.write(tmp_path / "out", [np.array([np.nan, 1])])
+    mmaptool.write(tmp_path / "day", [np.array([np.nan, np.nan]), np.array([np.nan, np.inf])])
+    printed = invoke("convert", tmp_path / "day", "-o", tmp_path / "out", "--append").stdout
+    assert "NaN values: 3 in data\nInfinite values: 1 in data" in printed

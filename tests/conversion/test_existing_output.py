@@ -209,7 +209,7 @@ def test_making_a_lost_split_again_drops_no_appended_rows(tmp_path, out):
     assert mmaptool.convert(path, out, split=split).to_dict()["splits"] == {"train": 5, "val": 5}
     mmaptool.convert(saved(tmp_path / "b.npy", -numbered(4)), out, split=split, append=True)
     shutil.rmtree(out / "val")
-    with pytest.raises(mmaptool.MmaptoolError, match="would drop the rows appended"):
+    with pytest.raises(mmaptool.MmaptoolError, match="would drop the rows or fields"):
         mmaptool.convert(path, out, split=split)
     assert len(read_dataset(out / "train")["data"]) == 7
 
