@@ -7,7 +7,8 @@ from types import MappingProxyType
 from typing import Any
 
 from mmaptool.reading import Indices
-from mmaptool.reading.field import Field, copy, read
+from mmaptool.reading.decoding import copy, read
+from mmaptool.reading.field import Field
 from mmaptool.reading.order import whole_number
 from mmaptool.reading.packing import Packing
 from mmaptool.reading.rows import Indexed, choose_rows
@@ -65,12 +66,16 @@ class Dataset(Indexed):
 
     def __getitem__(self, key: Any) -> Any:
         """Return a field by its name, or else the rows that an index, slice or array selects, as a dict by field."""
+        if type(key) is int:
+            return self._storage.single_rows.read(key, as_dict=True)
         readers = self._storage.readers
         if isinstance(key, str):
             if key not in readers:
                 raise KeyError(f"there is no field {key!r}; the fields are {', '.join(map(repr, readers))}")
             return Field(self._storage, key)
         rows = choose_rows(key, len(self))
+        if isinstance(rows, int):
+            return self[rows]
         return {name: read(reader, rows) for name, reader in readers.items()}
 
     def _copy(self, rows: Indices) -> dict[str, Any]:

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from mmaptool.errors import DamagedError, UsageError
+from mmaptool.errors import UsageError
 from mmaptool.reading import Indices
+from mmaptool.reading.decoding import copy, read
 from mmaptool.reading.order import whole_number
 from mmaptool.reading.readers import FieldReader
 from mmaptool.reading.rows import Indexed, choose_rows
 from mmaptool.reading.storage import Storage
 from mmaptool.reading.views import Selection
 from mmaptool.reading.windows import Window
-from mmaptool.store.columns import widen_bfloat16
-from mmaptool.store.schema import FieldSpec, Kind
+from mmaptool.store.schema import Kind
 from mmaptool.units import MiB, bfloat16, format_count
 
 _BFLOAT16 = bfloat16()
@@ -93,8 +93,13 @@ class Field(Indexed):
 
         A tuple goes on to index within them, as in numpy.
         """
+        if type(key) is int and self._window is None:
+            single = self._storage.single_fields.get(self._name) or self._storage.open_single_field(self._name)
+            return single.read(key, as_dict=False)
         if type(key) is tuple or key is None:
             return self._index_by_tuple(np.index_exp[key])
+        if isinstance(key, np.integer):
+            return self[int(key)]
         reader = self._storage.reader(self._name, self._window)
         return read(reader, choose_rows(key, reader.rows))
 
@@ -202,53 +207,9 @@ class Field(Indexed):
         return f"<mmaptool.Field {self._name!r}: {format_count(len(self), 'row')} of {self._reader.spec}>"
 
 
-def read(reader: FieldReader, rows: int | range | Indices) -> Any:
-    """Return one row, a run or an array of rows, decoded as the user gets them. They may be views of the files.
-
-    Indexing a dataset or a field ends here.
-    """
-    spec = reader.spec
-    if isinstance(rows, int):
-        return _decode(spec, reader.row(rows))
-    if isinstance(rows, range):
-        stored = reader.run(rows.start, rows.stop)
-    elif rows.ndim == 1:
-        stored = reader.take(rows)
-    elif spec.kind == "fixed":
-        return read(reader, rows.ravel()).reshape(*rows.shape, *spec.fixed_shape)
-    else:
-        return [read(reader, line) for line in rows]
-    if spec.kind == "fixed":
-        return stored if spec.dtype.names is None else _decode(spec, stored)
-    if spec.kind == "ragged" and spec.dtype.names is None:
-        return stored
-    return [_decode(spec, row) for row in stored]
-
-
-def copy(reader: FieldReader, rows: Indices) -> Any:
-    """Return the rows as `read` does, but writable and in memory of their own."""
-    batch = read(reader, rows)
-    return [row.copy() for row in batch] if reader.spec.kind == "ragged" else batch
-
-
 def _array(rows: NDArray[Any] | list[Any]) -> NDArray[Any]:
     """Return a list of rows as an array of objects, and an array as it is."""
     return np.fromiter(rows, object, len(rows)) if isinstance(rows, list) else rows
-
-
-def _decode(spec: FieldSpec, stored: Any) -> Any:
-    """Convert stored values to what the user gets: `bytes`, `str`, or float32 for bfloat16."""
-    if spec.kind == "bytes":
-        return stored.tobytes()
-    if spec.kind == "text":
-        try:
-            return str(stored.data, "utf-8")
-        except UnicodeDecodeError as error:
-            raise DamagedError(f"a row of {spec.name!r} is not UTF-8: {error}", "run `mmaptool verify`") from None
-    if spec.dtype.names and spec.dtype == _BFLOAT16:
-        widened = widen_bfloat16(np.atleast_1d(stored))
-        return widened.copy() if stored.shape else widened[0]
-    return stored
 
 
 def _split_at_rows(key: tuple[Any, ...], ndim: int) -> tuple[tuple[Any, ...], Any, tuple[Any, ...]]:

@@ -17,7 +17,7 @@ from mmaptool.errors import InputError, UsageError
 from mmaptool.reading import Indices
 from mmaptool.reading.order import whole_number
 from mmaptool.reading.permutations import shuffle_in_groups
-from mmaptool.reading.readers import FieldReader, scan
+from mmaptool.reading.readers import FieldReader
 from mmaptool.reading.rows import Indexed
 from mmaptool.reading.storage import Origin, Readers, Storage
 from mmaptool.reading.views import ChosenReader, end_to_end
@@ -26,7 +26,9 @@ from mmaptool.store.schema import FieldSpec
 Source = TypeVar("Source", bound=Indexed)
 
 _LONGEST = 2**48  # well within what float64 counts exactly
-_LONGEST_TABLE = 2**22  # 16 MiB
+# A table of the rows at all positions takes 4 bytes for each. Batches that are known ahead gain little from one.
+_LONGEST_TABLE, _LONGEST_TABLE_FOR_BATCHES = 2**25, 2**22
+_TABLED_AT_ONCE = 2**13  # The arrays for so many stay in the CPU's cache.
 _ROWS_PER_CALL = 2048  # working out one batch takes as long as this many more rows in the same call
 
 
@@ -239,7 +241,7 @@ class _Draws:
         if rows is None:
             rows = self._compute(positions)
             self._known = {positions.tobytes(): rows}
-            self._count_effort(len(positions))
+            self._count_effort(len(positions), _LONGEST_TABLE)
         return rows
 
     def expect(self, batches: Indices) -> None:
@@ -247,17 +249,20 @@ class _Draws:
         if self._table is None and batches[-1].tobytes() not in self._known:
             rows = self._compute(batches.ravel()).reshape(batches.shape)
             self._known = {positions.tobytes(): line for positions, line in zip(batches, rows, strict=True)}
-            self._count_effort(batches.size)
+            self._count_effort(batches.size, _LONGEST_TABLE_FOR_BATCHES)
 
-    def _count_effort(self, rows: int) -> None:
+    def _count_effort(self, rows: int, longest: int) -> None:
         """Count the work of computing a mix's rows, and store them all in a table once that would have been cheaper.
 
         A short run then never pays for the table, and a long one looks its rows up.
         """
         self._effort += rows + _ROWS_PER_CALL
-        if self.length <= min(self._effort, _LONGEST_TABLE):
-            dtype = np.min_scalar_type(self._firsts[-1])
-            self._table = np.concatenate([self._compute(each).astype(dtype) for each in scan(self.length)])
+        if self.length <= min(self._effort, longest):
+            table = np.empty(self.length, np.min_scalar_type(self._firsts[-1]))
+            for start in range(0, self.length, _TABLED_AT_ONCE):
+                stop = min(start + _TABLED_AT_ONCE, self.length)
+                table[start:stop] = self._compute(np.arange(start, stop, dtype=np.int64))
+            self._table = table
 
     def _compute(self, positions: Indices) -> Indices:
         """Compute the source row at each of these positions in the mix: whose turn it is, and which row comes next.

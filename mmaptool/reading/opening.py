@@ -19,7 +19,7 @@ from mmaptool.reading.dataset import Dataset
 from mmaptool.reading.listing import Listing, expand_paths
 from mmaptool.reading.mapping import REOPEN_HINT, Version, open_extents, version_of
 from mmaptool.reading.order import whole_number
-from mmaptool.reading.readers import open_readers
+from mmaptool.reading.ragged import open_readers
 from mmaptool.reading.sizing import spread_rows
 from mmaptool.reading.storage import Origin, Readers, Storage
 from mmaptool.store.extents import StoredField

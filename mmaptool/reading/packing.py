@@ -8,9 +8,12 @@ bins. A bin's rows are the full pieces of its documents, and then the one that h
 from __future__ import annotations
 
 import dataclasses
+import functools
+from abc import abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +26,11 @@ from mmaptool.reading.storage import Origin, Readers, Storage
 from mmaptool.store.schema import FieldSpec
 
 _DOCUMENTS_AT_ONCE = 2**19  # packed together. More would waste no less, and take more memory
+_MOST_ROWS_READ_WHOLE = 32  # The documents of a bin with more rows than this are read only in part.
+_PADDING = -1
+
+# A piece is a document's place among those of a batch, or else _PADDING, with the start and the stop within it.
+_Piece: TypeAlias = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,8 @@ class Packing(Origin):
         layout = _Bins(tokens, self.length, [labels, *masks] if labels else masks)
         spec = FieldSpec("input_ids", "fixed", np.dtype(np.int64), (self.length,), tokenizer=tokens.spec.tokenizer)
         return {
-            "input_ids": _PackedValues(spec, layout, tokens),
-            "labels": _PackedLabels(dataclasses.replace(spec, name="labels"), layout, labels or tokens, masks),
+            "input_ids": _PackedIds(spec, layout, tokens),
+            "labels": _PackedLabels(dataclasses.replace(spec, name="labels"), layout, labels, masks),
             "position_ids": _PackedPositions(dataclasses.replace(spec, name="position_ids", tokenizer=None), layout),
         }
 
@@ -84,15 +92,13 @@ def _find_tokens(fields: Readers) -> FieldReader:
     return fields[names[0]]
 
 
-@dataclass(frozen=True)
-class _Pieces:
-    """_Pieces lists, in order, the parts of documents that make up a batch of packed rows."""
+class _Batch(NamedTuple):
+    """A _Batch is some packed rows, end to end: the pieces of documents that they hold, and their tokens."""
 
     documents: Indices
-    starts: Indices  # within the document
-    lengths: Indices
-    counts: Indices  # of pieces, in each row
-    used: Indices  # tokens, in each row
+    pieces: list[_Piece]
+    has_long_documents: bool
+    tokens: NDArray[Any]
 
 
 class _Bins:
@@ -119,7 +125,7 @@ class _Bins:
             self._add(first, np.concatenate([_checked_sizes(tokens, beside, rows) for rows in chunks]))
         self._first_documents.resize(self._bins + 1, refcheck=False)
         self._first_rows.resize(self._bins + 1, refcheck=False)
-        self._last: tuple[bytes, _Pieces] | None = None
+        self._last: tuple[list[int], _Batch] | None = None
 
     def _add(self, first: int, sizes: Indices) -> None:
         """Pack the next documents, numbered from `first`, into rows, and record the result. Empty ones are left out.
@@ -143,41 +149,81 @@ class _Bins:
         self._first_documents[added] = placed + np.append(starts[1:], len(order))
         self._first_rows[added] = ends
 
-    def pieces(self, rows: Indices) -> _Pieces:
-        """Return which stretches of which documents make up these packed rows.
-
-        The last answer is kept, since each field asks for the same batch.
-        """
+    def batch(self, rows: list[int]) -> _Batch:
+        """Return what these packed rows hold. The last answer is kept, since each field asks for the same rows."""
         last = self._last
-        if last is None or last[0] != rows.tobytes():
-            last = self._last = rows.tobytes(), self._find(rows)
+        if last is None or last[0] != rows:
+            last = self._last = rows, self._read_batch(rows)
         return last[1]
 
-    def _find(self, rows: Indices) -> _Pieces:
-        """Compute which stretches of which documents make up these packed rows.
+    def _read_batch(self, rows: list[int]) -> _Batch:
+        """Work out the pieces of these packed rows from their documents' sizes, and read their tokens.
 
-        Only each bin's documents are stored, to save memory. A bin's rows are its documents' full-length pieces, and
-        then one row with all their tails.
+        Reading short documents whole gives their sizes too, which spares a second look into the index.
         """
+        first_rows, first_documents = self._first_rows.data, self._first_documents.data
+        members, places = [], []
+        has_long_documents = False
+        for row in rows:
+            number = bisect_right(first_rows, row) - 1
+            first, count = first_rows[number], first_rows[number + 1] - first_rows[number]
+            members.append(self._documents[first_documents[number] : first_documents[number + 1]])
+            places.append((len(members[-1]), row - first, row - first == count - 1))
+            has_long_documents = has_long_documents or count > _MOST_ROWS_READ_WHOLE
+        documents = np.concatenate(members, dtype=np.int64, casting="unsafe")
+        whole = None if has_long_documents else self._tokens.take(documents)
+        sizes = self._tokens.row_shapes(documents)[:, 0].tolist() if whole is None else list(map(len, whole))
+        pieces = _cut(sizes, places, self.length)
+        return _Batch(documents, pieces, has_long_documents, _assemble(self._tokens, documents, pieces, whole))
+
+    def short_documents(self, rows: Indices) -> Indices:
+        """Return the documents of those packed rows whose bins are small enough to be read whole."""
         bins = self._first_rows.searchsorted(rows.astype(self._first_rows.dtype), "right") - 1
+        bins = bins[self._first_rows.take(bins + 1) - self._first_rows.take(bins) <= _MOST_ROWS_READ_WHOLE]
         firsts = self._first_documents.take(bins).astype(np.int64)
         counts = self._first_documents.take(bins + 1).astype(np.int64) - firsts
-        documents = self._documents.take(firsts.repeat(counts) + _count_up(counts)).astype(np.int64)
-        sizes = self._tokens.row_shapes(documents)[:, 0]
-        full = (sizes - 1) // self.length  # each document's pieces before its tail
-        # Row n of a bin has full piece n, counting through its documents, and the last has every document's tail.
-        before = full.cumsum() - full
-        before -= before.take(counts.cumsum() - counts).repeat(counts)  # the full pieces before each, in its own bin
-        in_bin = rows - self._first_rows.take(bins).astype(np.int64)
-        is_last = rows + 1 == self._first_rows.take(bins + 1)
-        is_tail = is_last.repeat(counts)
-        number = in_bin.repeat(counts) - before  # which of the document's pieces the row would hold
-        wanted = is_tail | ((number >= 0) & (number < full))
-        starts = (np.where(is_tail, full, number) * self.length)[wanted]
-        lengths = np.minimum(sizes[wanted] - starts, self.length)
-        counts = np.where(is_last, counts, 1)
-        used = np.diff(lengths.cumsum().take(counts.cumsum() - 1), prepend=0)
-        return _Pieces(documents[wanted], starts, lengths, counts, used)
+        return self._documents.take(firsts.repeat(counts) + _count_up(counts)).astype(np.int64)
+
+
+def _cut(sizes: list[int], places: list[tuple[int, int, bool]], length: int) -> list[_Piece]:
+    """Return the pieces of some packed rows in order, with their padding.
+
+    `sizes` are those of the documents of each row's bin in turn. For each row, `places` has the number of those
+    documents, the row's number within its bin, and whether it is the bin's last, which holds all the tails.
+    """
+    pieces, first = [], 0
+    for count, number, is_last in places:
+        gap = length
+        for document in range(first, first + count):
+            size = sizes[document]
+            full = (size - 1) // length
+            if is_last:
+                pieces.append((document, full * length, size))
+                gap -= size - full * length
+            elif number < full:
+                pieces.append((document, number * length, (number + 1) * length))
+                break
+            else:
+                number -= full
+        if is_last and gap:
+            pieces.append((_PADDING, 0, gap))
+        first += count
+    return pieces
+
+
+def _assemble(reader: FieldReader, documents: Indices, pieces: list[_Piece], whole: list[Any] | None) -> NDArray[Any]:
+    """Return one field's values for the pieces, end to end, with zeros as padding.
+
+    They are cut from the `whole` documents if those have been read, and otherwise only the pieces are read.
+    """
+    dtype = reader.spec.dtype
+    if whole is not None:
+        parts = [whole[at][start:stop] if at != _PADDING else np.zeros(stop, dtype) for at, start, stop in pieces]
+    else:
+        places, starts, stops = np.array([piece for piece in pieces if piece[0] != _PADDING], np.int64).T
+        read = iter(reader.take_parts(documents.take(places), starts, stops - starts))
+        parts = [next(read) if at != _PADDING else np.zeros(stop, dtype) for at, _, stop in pieces]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0].copy()
 
 
 def _checked_sizes(tokens: FieldReader, beside: list[FieldReader], rows: Indices) -> Indices:
@@ -292,62 +338,73 @@ def _largest_left(left: Indices, most: int) -> int:
 
 
 class _PackedReader(FieldReader):
+    """A _PackedReader reads one of the three fields of a packed view."""
+
     def __init__(self, spec: FieldSpec, layout: _Bins) -> None:
         self.spec, self.rows = spec, layout.rows
         self._layout = layout
 
+    @abstractmethod
+    def _values(self, batch: _Batch) -> NDArray[np.int64]:
+        """Return this field's values for a batch, end to end, in a new array."""
 
-class _PackedPositions(_PackedReader):
-    def take(self, rows: Indices) -> NDArray[Any]:
-        """Return `position_ids` for these packed rows, which restart at 0 so that a model keeps the documents apart.
+    def row(self, index: int) -> NDArray[np.int64]:
+        return self._values(self._layout.batch([index]))
 
-        Padding counts from 0 too, as a document of its own.
-        """
-        pieces, length = self._layout.pieces(rows), self._layout.length
-        runs = np.insert(pieces.lengths, pieces.counts.cumsum(), length - pieces.used)
-        return _count_up(runs).reshape(len(rows), length)
+    def take(self, rows: Indices) -> NDArray[np.int64]:
+        values = self._values(self._layout.batch(rows.tolist())) if len(rows) else np.empty(0, np.int64)
+        return values.reshape(len(rows), self._layout.length)
 
 
-class _PackedValues(_PackedReader):
-    def __init__(self, spec: FieldSpec, layout: _Bins, values: FieldReader) -> None:
+class _PackedIds(_PackedReader):
+    def __init__(self, spec: FieldSpec, layout: _Bins, tokens: FieldReader) -> None:
         super().__init__(spec, layout)
-        self._values = values
+        self._tokens = tokens
 
-    def take(self, rows: Indices) -> NDArray[Any]:
-        pieces = self._layout.pieces(rows)
-        return self._pad(pieces, _read(self._values, pieces, np.int64), 0)
+    def _values(self, batch: _Batch) -> NDArray[np.int64]:
+        return batch.tokens.astype(np.int64)
 
     def prefetch(self, rows: Indices) -> None:
-        """Prefetch the documents that are shorter than a row. A longer one could be of any size."""
-        pieces = self._layout.pieces(rows)
-        self._values.prefetch(pieces.documents[(pieces.starts == 0) & (pieces.lengths < self._layout.length)])
-
-    def _pad(self, pieces: _Pieces, values: NDArray[Any], filler: int) -> NDArray[Any]:
-        """Lay the documents' values, which come end to end, out in packed rows, and pad each with `filler`."""
-        padded = np.full((len(pieces.used), self._layout.length), filler, np.int64)
-        padded[np.arange(self._layout.length) < pieces.used[:, None]] = values
-        return padded
+        self._tokens.prefetch(self._layout.short_documents(rows))
 
 
-class _PackedLabels(_PackedValues):
-    def __init__(self, spec: FieldSpec, layout: _Bins, values: FieldReader, masks: list[FieldReader]) -> None:
-        super().__init__(spec, layout, values)
-        self._masks = masks
+class _PackedPositions(_PackedReader):
+    @functools.cached_property
+    def _counting(self) -> Indices:
+        return np.arange(self._layout.length, dtype=np.int64)
 
-    def take(self, rows: Indices) -> NDArray[Any]:
-        """Return the `labels` of these packed rows, with IGNORED wherever the loss must not count.
+    def _values(self, batch: _Batch) -> NDArray[np.int64]:
+        """Count from 0 in each piece, so that a model keeps the documents apart. Padding counts as one more."""
+        counting = self._counting
+        return np.concatenate([counting[: stop - start] for _, start, stop in batch.pieces])
 
-        That is at padding, at the first token of each document or piece, and where any mask is false.
+
+class _PackedLabels(_PackedReader):
+    def __init__(self, spec: FieldSpec, layout: _Bins, labels: FieldReader | None, masks: list[FieldReader]) -> None:
+        super().__init__(spec, layout)
+        self._labels, self._masks = labels, masks
+
+    def _values(self, batch: _Batch) -> NDArray[np.int64]:
+        """Return the source's labels or else the tokens, with IGNORED wherever the loss must not count.
+
+        That is at padding, where any mask is false, and at the first token of each piece, which would be predicted from
+        the document before.
         """
-        pieces = self._layout.pieces(rows)
-        labels = _read(self._values, pieces, np.int64)
-        labels[pieces.lengths.cumsum() - pieces.lengths] = IGNORED  # it would be predicted from the document before
+        labels = (batch.tokens if self._labels is None else _read(self._labels, batch)).astype(np.int64)
+        place = 0
+        for document, start, stop in batch.pieces:
+            labels[slice(place, place + stop) if document == _PADDING else place] = IGNORED
+            place += stop - start
         for mask in self._masks:
-            labels[~_read(mask, pieces, np.bool_)] = IGNORED
-        return self._pad(pieces, labels, IGNORED)
+            labels[_read(mask, batch) == 0] = IGNORED
+        return labels
+
+    def prefetch(self, rows: Indices) -> None:
+        if self._labels is not None:
+            self._labels.prefetch(self._layout.short_documents(rows))
 
 
-def _read(reader: FieldReader, pieces: _Pieces, dtype: Any) -> NDArray[Any]:
-    """Return one field's values for all the pieces, end to end."""
-    parts = reader.take_parts(pieces.documents, pieces.starts, pieces.lengths)
-    return np.concatenate(parts or [np.empty(0)], dtype=dtype, casting="unsafe")
+def _read(reader: FieldReader, batch: _Batch) -> NDArray[Any]:
+    """Return a batch's values of a field that has one for each token."""
+    whole = None if batch.has_long_documents else reader.take(batch.documents)
+    return _assemble(reader, batch.documents, batch.pieces, whole)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from mmaptool.errors import DamagedError
 from mmaptool.machine.shm.arrays import SharedBlock
-from mmaptool.reading.readers import FieldReader, RaggedReader, open_readers, scan
+from mmaptool.reading.ragged import RaggedReader, open_readers
+from mmaptool.reading.readers import FieldReader, scan
 from mmaptool.reading.storage import Origin, Readers, Storage
 from mmaptool.reading.streams import stream_of
 from mmaptool.store.extents import Extent, Segment, StoredField

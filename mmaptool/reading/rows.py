@@ -11,6 +11,7 @@ import numpy as np
 from mmaptool.errors import UsageError
 from mmaptool.reading import Indices
 from mmaptool.reading.order import Schedule, Shuffle
+from mmaptool.reading.single import checked_row
 from mmaptool.reading.storage import Storage
 from mmaptool.reading.views import Subset
 
@@ -110,20 +111,13 @@ def choose_rows(key: Any, length: int) -> int | range | Indices:
         if unsigned.item(unsigned.argmax()) < length:  # a quarter of the time of `max`
             return key
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
-        return _checked(int(key), length)
+        return checked_row(int(key), length)
     if isinstance(key, slice) or key is Ellipsis:
         rows = range(length)[slice(None) if key is Ellipsis else key]
         if rows.step == 1:
             return range(rows.start, rows.start + len(rows))
         return np.arange(rows.start, rows.stop, rows.step, dtype=_SIGNED)
     return _choose_by_array(key, length)
-
-
-def _checked(row: int, length: int) -> int:
-    """Return a row's number from the start, counting a negative one from the end, or raise IndexError."""
-    if not -length <= row < length:
-        raise IndexError(f"index {row} is out of bounds for {length} rows")
-    return row + length if row < 0 else row
 
 
 def _choose_by_array(key: Any, length: int) -> int | Indices:
@@ -139,10 +133,10 @@ def _choose_by_array(key: Any, length: int) -> int | Indices:
         found = f"an array of {key.dtype}" if isinstance(key, np.ndarray) else type(key).__name__
         raise IndexError(f"rows are chosen by an integer, a slice, or an array of integers or booleans; found {found}")
     if not array.ndim:
-        return _checked(int(array), length)
+        return checked_row(int(array), length)
     lowest = int(array.min())
-    _checked(lowest, length)
-    _checked(int(array.max()), length)
+    checked_row(lowest, length)
+    checked_row(int(array.max()), length)
     rows = array.astype(_SIGNED)
     if lowest < 0:
         rows[rows < 0] += length

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Sequence
 from time import perf_counter
@@ -38,6 +39,7 @@ class Span:
         self.step = math.gcd(self.stride, *(starts - self.origin).tolist())  # the bytes from one slot to the next
         self._slots_per_row = self.stride // self.step
         self._shifts = (starts - self.origin) // self.step - first_rows * self._slots_per_row
+        self._chars = ctypes.cast(self.origin, ctypes.POINTER(ctypes.c_char))
 
     @staticmethod
     def covers(pieces: Sequence[NDArray[Any]]) -> bool:
@@ -56,6 +58,14 @@ class Span:
         slots: Indices = self._shifts.take(pieces)
         slots += rows if self._slots_per_row == 1 else rows * self._slots_per_row
         return slots
+
+    def as_bytes(self, starts: Indices, stops: Indices) -> list[bytes]:
+        """Return the bytes from each start to its stop, for a span whose slots are bytes.
+
+        Slicing a pointer gives `bytes` at once, where slicing an array would first make a view.
+        """
+        chars: Any = self._chars
+        return [chars[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
 class Gather:

@@ -17,7 +17,8 @@ from mmaptool.reading.mapping import LateArray, Piece
 from mmaptool.reading.paging import SCAN_BYTES, Pager, read_ahead
 from mmaptool.reading.span import Gather, Span
 
-_BATCHES_PER_PROBE = 8
+_BATCHES_PER_PROBE, _ROWS_PER_PROBE = 8, 512  # Both must pass between two probes of whether views are cached.
+_MOST_GATHERS = 1024  # Padded batches need one for each width.
 _MOST_BUCKETS = 2**17  # 1 MiB of table, which a CPU's cache still holds
 
 
@@ -73,7 +74,7 @@ class Stack:
         self.in_memory = len(self._arrays) == len(self.pieces) > 0
         self._scan_rows = SCAN_BYTES / (math.prod(row_shape) * dtype.itemsize or 1)
         self._next_row = 0
-        self._batches = itertools.count()
+        self._batches_to_probe = self._rows_to_probe = 0
         self._gathers: dict[int | None, Gather] = {}
         self._late = [piece for piece in self.pieces if isinstance(piece, LateArray)]
 
@@ -89,6 +90,16 @@ class Stack:
     @functools.cached_property
     def _pager(self) -> Pager:
         return Pager(self._arrays if self.in_memory else ())
+
+    @property
+    def is_spanned(self) -> bool:
+        """Tell whether one call gathers from all the pieces, as `take_runs_in` and `take_bytes` need."""
+        return self._span is not None
+
+    def mapped(self, piece: int, *, scan: bool) -> NDArray[Any]:
+        """Return a mapped piece to be indexed directly, with the kernel's readahead on only for a scan."""
+        self._pager.expect(piece, scan=scan)
+        return self._arrays[piece]
 
     def _settle(self) -> None:
         """Switch to reading a remote field as a local one, once all of it has been fetched."""
@@ -162,24 +173,42 @@ class Stack:
         pieces = self.locator.find(starts)
         whole = self.locator.ends.take(pieces) - starts >= length if span else np.zeros(len(starts), bool)
         if span and np.count_nonzero(whole) == len(starts) > 0:
-            return self._copy(span, span.slots(starts, pieces), length)
+            return self.take_runs_in(pieces, starts, length)
         runs = np.empty((len(starts), length, *self.row_shape), self.dtype)
         if span and whole.any():
-            runs[whole] = self._copy(span, span.slots(starts[whole], pieces[whole]), length)
+            runs[whole] = self.take_runs_in(pieces[whole], starts[whole], length)
         others = np.flatnonzero(~whole)
         for position, run in zip(others.tolist(), self.runs(starts[others], starts[others] + length), strict=True):
             runs[position] = run
         return runs
 
-    def count_batch_of_views(self) -> bool:
+    def take_runs_in(self, pieces: Indices, starts: Indices, length: int) -> NDArray[Any]:
+        """Return a copy of the `length` rows at each start, which the caller knows to lie in the piece beside it."""
+        span = self._span
+        assert span
+        return self._copy(span, span.slots(starts, pieces), length)
+
+    def take_bytes(self, pieces: Indices, starts: Indices, lengths: Indices) -> list[bytes]:
+        """Return runs of a stack of bytes as `bytes` objects. Each must lie in the piece beside it."""
+        span = self._span
+        assert span
+        slots = span.slots(starts, pieces)
+        filled = slice(None) if np.count_nonzero(lengths) == len(lengths) else np.flatnonzero(lengths)
+        if len(slots[filled]):  # Touching them all first lets the waits for memory, or for the disk, overlap.
+            self._copy(span, slots[filled], None, lengths[filled])
+        return span.as_bytes(slots, slots + lengths)
+
+    def count_batch_of_views(self, rows: int) -> bool:
         """Count a batch of ragged rows, which are given as views, and tell whether to prefetch it with `warm`.
 
         Making views reads nothing, so only `warm` can notice that the data is not cached. Every few batches probe.
         """
-        if self._pager.cold_batches > 0:
-            return True
-        batch_number = next(self._batches)
-        return batch_number % _BATCHES_PER_PROBE == 0
+        self._batches_to_probe -= 1
+        self._rows_to_probe -= rows
+        if self._batches_to_probe > 0 or self._rows_to_probe > 0:
+            return self._pager.cold_batches > 0
+        self._batches_to_probe, self._rows_to_probe = _BATCHES_PER_PROBE, _ROWS_PER_PROBE
+        return True
 
     def warm(self, starts: Indices, lengths: Indices) -> None:
         """Bring these runs of rows into the page cache together, before views of them are read and fault one by one.
@@ -206,9 +235,12 @@ class Stack:
 
     def _copy(self, span: Span, slots: Indices, run: int | None, wanted_bytes: Indices | None = None) -> NDArray[Any]:
         """Copy the row, or the `run` rows, at each index of the array that spans the shards, in native byte order."""
-        if run not in self._gathers:
-            self._gathers[run] = Gather(span, run)
-        rows = self._gathers[run].copy(slots, wanted_bytes)
+        gather = self._gathers.get(run)
+        if gather is None:
+            if len(self._gathers) >= _MOST_GATHERS:
+                self._gathers = {}
+            gather = self._gathers[run] = Gather(span, run)
+        rows = gather.copy(slots, wanted_bytes)
         return rows if self.is_native else rows.astype(self.dtype)
 
     def _take_by_piece(self, rows: Indices) -> NDArray[Any]:

@@ -12,6 +12,7 @@ import xxhash
 
 from mmaptool.errors import UsageError
 from mmaptool.reading.readers import FieldReader
+from mmaptool.reading.single import SingleRows
 from mmaptool.reading.windows import Window, open_windows
 
 Readers = Mapping[str, FieldReader]
@@ -47,6 +48,7 @@ class Storage:
         """Hold the `origin` that opens the readers, and register with its sources so as to close with them."""
         self.origin: Origin | None = origin
         self._windows: dict[tuple[str, Window], FieldReader] = {}
+        self.single_fields: dict[str, SingleRows] = {}
         self._views: weakref.WeakSet[Storage] = weakref.WeakSet()
         for source in origin.sources():
             source._views.add(self)
@@ -61,6 +63,14 @@ class Storage:
     @functools.cached_property
     def readers(self) -> Readers:
         return self._open_origin().open()
+
+    @functools.cached_property
+    def single_rows(self) -> SingleRows:
+        return SingleRows(self.readers)
+
+    def open_single_field(self, name: str) -> SingleRows:
+        """Return the reader of one field's single rows, and keep it in `single_fields`."""
+        return self.single_fields.setdefault(name, SingleRows({name: self.readers[name]}))
 
     @property
     def rows(self) -> int:
@@ -101,7 +111,8 @@ class Storage:
         """Close the storage and its views. Each file is unmapped once the last row that views it is gone."""
         self.origin = None
         self.__dict__.pop("readers", None)
-        self._windows = {}
+        self.__dict__.pop("single_rows", None)
+        self._windows, self.single_fields = {}, {}
         for view in list(self._views):
             view.close()
 

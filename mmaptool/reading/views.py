@@ -105,6 +105,12 @@ class ChosenReader(FieldReader):
     def take_runs(self, rows: Indices, starts: Indices, length: int) -> NDArray[Any]:
         return self.source.take_runs(self.find(rows), starts, length)
 
+    def take_bytes(self, rows: Indices) -> list[bytes]:
+        return self.source.take_bytes(self.find(rows))
+
+    def take_padded(self, rows: Indices, pad: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+        return self.source.take_padded(self.find(rows), pad, dtype)
+
     def prefetch(self, rows: Indices) -> None:
         self.source.prefetch(self.find(rows))
 

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from mmaptool.errors import UsageError
 from mmaptool.reading import Indices
 from mmaptool.reading.dataset import Dataset
-from mmaptool.reading.field import Field, read
+from mmaptool.reading.decoding import read
+from mmaptool.reading.field import Field
 from mmaptool.reading.meanings import IGNORED, TOKEN_FIELDS, marks_tokens
+from mmaptool.reading.readers import pad_rows
 from mmaptool.reading.rows import choose_rows, unbind
 from mmaptool.reading.sizing import tensor_dtype
 from mmaptool.torch.provenance import BytesRows
@@ -169,10 +171,14 @@ class _Column:
         reader = self._field._reader
         if reader.spec.kind in ("text", "bytes"):
             return read(reader, rows)
+        if self._pad is not None and not self._is_audio:
+            return _tensor(reader.take_padded(rows, self._pad, self._dtype))
         stored = reader.take(rows)
         if not isinstance(stored, list):
             return _tensor(stored.astype(self._dtype, copy=False))
-        return self._tensor_list(stored) if self._pad is None else _tensor(self._padded(stored))
+        if self._pad is None:
+            return self._tensor_list(stored)
+        return _tensor(pad_rows(_with_like_channels(stored, self._field.name), self._pad, self._dtype))
 
     def _tensor_list(self, rows: Sequence[NDArray[Any]]) -> list[Any]:
         """Return ragged rows as views of one tensor, so that a worker sends them under a single descriptor."""
@@ -183,16 +189,6 @@ class _Column:
         if rows[0].ndim == 1:
             return list(parts)
         return [part.view(row.shape) for part, row in zip(parts, rows, strict=True)]
-
-    def _padded(self, rows: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        """Pad rows of different lengths to the longest along every axis, so that the batch can be one tensor."""
-        if self._is_audio:
-            rows = _with_like_channels(rows, self._field.name)
-        longest = map(max, zip(*(row.shape for row in rows), strict=True))
-        padded = np.full((len(rows), *longest), self._pad, self._dtype)
-        for index, row in enumerate(rows):
-            padded[index][tuple(map(slice, row.shape))] = row
-        return padded
 
 
 def _with_like_channels(clips: Sequence[NDArray[Any]], name: str) -> list[NDArray[Any]]:
