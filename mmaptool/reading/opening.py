@@ -68,7 +68,8 @@ def open(
     if len(arguments) == 1 and dtype is None and _holds_datasets(arguments[0]):
         folder = fs.resolve(arguments[0])
         found = _find_dataset(folder)
-        return Dataset(Storage(_Folder(folder, found.shards, found.digest), found.open()))
+        names = tuple(field.spec.name for field in found.fields)
+        return Dataset(Storage(_Folder(folder, found.shards, names, found.digest), found.open()))
     paths = expand_paths(arguments, options)
     found = _find_files(paths, options)
     return Dataset(Storage(_Files(Listing.of(paths, arguments), options, found.digest), found.open()))
@@ -87,7 +88,8 @@ def _open_through_cache(arguments: Sequence[str], options: ReadOptions, cache: s
             "make one with `mmaptool convert`",
         )
     manifest, limit = read_manifest(folder), default_limit(cache) if size is None else parse_size(size)
-    origin = _Cached(folder, len(manifest.shards), _digest_of(manifest), cache, limit, fs.has_secrets(folder))
+    names = tuple(spec.name for spec in manifest.fields)
+    origin = _Cached(folder, len(manifest.shards), names, _digest_of(manifest), cache, limit, fs.has_secrets(folder))
     return Dataset(Storage(origin, origin.readers_of(manifest)))
 
 
@@ -158,13 +160,23 @@ class _Folder(Origin):
 
     path: str
     shards: int  # those that were appended since are left out
+    names: tuple[str, ...]  # likewise the fields that were added since
     digest: bytes
 
     def open(self) -> Readers:
-        return _find_dataset(self.path, self.shards).reopen(self.digest, self.path)
+        return _find_dataset(self.path, self).reopen(self.digest, self.path)
 
     def identify(self, readers: Readers) -> object:
         return self.digest
+
+    def folders(self) -> list[str | None]:
+        return [self.path]
+
+    def read_as_opened(self) -> Manifest:
+        """Read the manifest without the rows and fields that the dataset has gained since it was opened."""
+        manifest = read_manifest(self.path)
+        later = [spec.name for spec in manifest.fields if spec.name not in self.names]
+        return dataclasses.replace(manifest, shards=manifest.shards[: self.shards]).without_fields(later)
 
 
 @dataclass(frozen=True)
@@ -185,7 +197,7 @@ class _Cached(_Folder):
                 f"{self.path} needs its password or query, which is never pickled",
                 'start workers with multiprocessing_context="fork", or open it in each, or `mmaptool copy` it here',
             )
-        manifest = _read_first_shards(self.path, self.shards)
+        manifest = self.read_as_opened()
         if _digest_of(manifest) != self.digest:
             raise InputError(f"{self.path} changed after it was opened", REOPEN_HINT)
         return self.readers_of(manifest)
@@ -229,19 +241,14 @@ class _Files(Origin):
         return [(str(reader.spec), reader.rows) for reader in readers.values()], sampled.digest()
 
 
-def _find_dataset(folder: str, shards: int | None = None) -> _Found:
+def _find_dataset(folder: str, opened: _Folder | None = None) -> _Found:
     """Read where a dataset's fields lie, from its manifest, with what tells later whether it has changed.
 
-    A worker gives the number of `shards` that its parent saw, so that an append since then makes no difference.
+    A worker gives what its parent `opened`, so that an --append or --add since then makes no difference.
     """
-    manifest = _read_first_shards(folder, shards)
+    manifest = opened.read_as_opened() if opened else read_manifest(folder)
     fields = manifest.locate(folder)
     return _Found(fields, _versions(fields), _digest_of(manifest), len(manifest.shards))
-
-
-def _read_first_shards(folder: str, shards: int | None) -> Manifest:
-    manifest = read_manifest(folder)
-    return dataclasses.replace(manifest, shards=manifest.shards[:shards])
 
 
 def _digest_of(manifest: Manifest) -> bytes:

@@ -9,6 +9,7 @@ import numpy as np
 
 from mmaptool.errors import UsageError
 from mmaptool.reading import Indices
+from mmaptool.reading.meanings import TOKEN_TYPES
 from mmaptool.store.schema import FieldSpec
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ def tensor_dtype(spec: FieldSpec, *, windows: bool = False) -> np.dtype[Any]:
     Ids become int64, which embeddings and losses want. So do uint16, uint32 and dates, with which torch can do little.
     """
     holds_ids = spec.tokenizer or spec.categories or spec.name == "tokens" or windows
+    holds_ids = holds_ids or spec.name.rpartition(".")[2] == TOKEN_TYPES
     is_awkward = spec.dtype.kind in "mM" or spec.dtype in (np.uint16, np.uint32)
     return _INT64 if is_awkward or (holds_ids and spec.dtype.kind in "iu") else spec.dtype
 

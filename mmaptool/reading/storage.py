@@ -33,6 +33,10 @@ class Origin(ABC):
         """Return the storages that this origin is a view of."""
         return ()
 
+    def folders(self) -> list[str | None]:
+        """Return the folder of each dataset that the rows come from, and None for rows that come from anything else."""
+        return [folder for source in self.sources() for folder in source.folders()] or [None]
+
     def downloads(self) -> int:
         """Return the number of shards if they are remote and fetched whole, or else 0.
 
@@ -83,6 +87,9 @@ class Storage:
     @property
     def downloads(self) -> int:
         return self._open_origin().downloads()
+
+    def folders(self) -> list[str | None]:
+        return self._open_origin().folders()
 
     @property
     def fingerprint(self) -> str:
