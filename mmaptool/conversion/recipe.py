@@ -237,6 +237,7 @@ def _options_before_steps(inputs: Sequence[Input], reading: ReadOptions) -> Read
 
     With --tokenizer, for example, --dtype is the type of the tokens, and must not be applied to the text.
     """
+    is_inherited = bool(reading.model and reading.model.inherited)
     if reading.map:
         reading = replace(reading, model=None, split_by=None)
     if reading.tokenizer:
@@ -244,6 +245,10 @@ def _options_before_steps(inputs: Sequence[Input], reading: ReadOptions) -> Read
 
         picks = () if reading.chat else text_picks(inputs, reading.field)
         reading = replace(reading, model=None, dtype=None, field=picks)
+    elif any("tokens" in argument.lower() for argument in reading.field):
+        from mmaptool.conversion.steps.token_picks import without_tokens
+
+        reading = replace(reading, field=without_tokens(reading.field, inherited=is_inherited))
     return reading
 
 
