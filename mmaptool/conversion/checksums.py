@@ -21,7 +21,7 @@ from mmaptool.conversion.workers import BlockPool, SizedWork, Workers
 from mmaptool.errors import InputError
 from mmaptool.files import fs
 from mmaptool.files.fs import Stamp
-from mmaptool.inputs.content import Stream
+from mmaptool.inputs.content import Stream, read_start
 from mmaptool.inputs.source import Memory
 from mmaptool.store.checksum import RunningChecksum, checksum_bytes, checksum_file
 from mmaptool.store.compact import NameIndex, as_json, checksum_of, compact, in_chunks
@@ -62,8 +62,8 @@ class Hashing:
         """
         results = results or (_hash_spans(group, self._folder) for group, _ in self._groups)
         digests = itertools.chain.from_iterable(results)
-        by_file = ([next(digests) for _ in _spans_of(stamp)] for stamp in self._stamps)
-        return compact(map(_of_file, by_file))
+        span_counts = (math.ceil(stamp.size / SPAN_BYTES) or 1 for stamp in self._stamps)
+        return compact(_of_file(list(itertools.islice(digests, count))) for count in span_counts)
 
 
 def _of_file(spans: Sequence[str]) -> str:
@@ -73,7 +73,9 @@ def _of_file(spans: Sequence[str]) -> str:
 
 def _spans_of(file: Stamp) -> list[_Span]:
     """Cut a file into the spans that are hashed apart. An empty file has one."""
-    starts = range(0, max(file.size, 1), SPAN_BYTES)
+    if file.size <= SPAN_BYTES:
+        return [_Span(file.path, 0, file.size)]
+    starts = range(0, file.size, SPAN_BYTES)
     return [_Span(file.path, start, min(SPAN_BYTES, file.size - start)) for start in starts]
 
 
@@ -90,7 +92,8 @@ def _hash_spans(spans: Sequence[_Span], folder: str | None, pool: BlockPool | No
     for span in spans:
         if pool:
             pool.check()
-        digests.append(checksum_file(*span))
+        is_small = not span.start and 0 < span.size <= _LEAST_SPAN_WEIGHT
+        digests.append(checksum_bytes(read_start(span.path, span.size)) if is_small else checksum_file(*span))
     if saved:
         fs.write(saved, json.dumps(digests).encode(), durably=False)  # If it is torn, it is no JSON and is made again.
     return digests

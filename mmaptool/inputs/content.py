@@ -8,6 +8,7 @@ from __future__ import annotations
 import codecs
 import io
 import itertools
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,7 @@ _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)|(?P<zstd>\x28\xb5\x2f\xfd)"
 )
 _MAGIC_BYTES = 10
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 # Each wraps a file to decompress it, and imports its library only then.
 _OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {
     "gzip": lambda file: import_module("gzip").open(file),
@@ -96,6 +98,35 @@ def _peek_at_compression(file: io.BufferedReader, path: str) -> str | None:
         file.close()
         raise
     return compression_of(head)
+
+
+def read_start(path: str, size: int) -> bytes:
+    """Return the first `size` bytes of a file as they are stored, or all that it has.
+
+    For a small local file, making one of Python's file objects would take longer than reading it.
+    """
+    if not fs.storage_of(path).is_local:
+        with fs.open(path) as file:
+            return file.read(size)
+    descriptor = os.open(path, _READ_ONLY)
+    try:
+        content = os.read(descriptor, size)
+        while len(content) < size and (more := os.read(descriptor, size - len(content))):
+            content += more
+        return content
+    finally:
+        os.close(descriptor)
+
+
+def read_head(path: str, size: int, file_size: int) -> tuple[str | None, bytes]:
+    """Return a file's compression, and the first `size` bytes of its decompressed content."""
+    if fs.storage_of(path).is_local:
+        head = read_start(path, min(size, file_size))
+        if not compression_of(head):
+            refuse_lfs_pointer(head, path)
+            return None, head
+    with Stream(path) as stream:
+        return stream.compression, stream.read(size)
 
 
 class Stream(io.BufferedIOBase):

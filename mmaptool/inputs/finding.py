@@ -44,7 +44,11 @@ def _ranked(number: re.Match[str]) -> str:
 def _in_natural_order(paths: Iterable[str]) -> Iterator[str]:
     """Yield names, or paths with forward slashes, in the order of `natural_key`, in constant memory."""
     for keys in in_sorted_order("\0/".join(map(natural_key, path.split("/"))) for path in paths):
-        yield "/".join(key.rpartition("\0\0")[2] for key in keys.split("\0/"))
+        yield "/".join(map(_name_in, keys.split("\0/")))
+
+
+def _name_in(key: str) -> str:
+    return key.rpartition("\0\0")[2]
 
 
 def folders_of(inputs: Iterable[Input]) -> Iterator[str]:
@@ -91,8 +95,7 @@ def find(
     conversion does not read its own result.
     """
     finder = _Finder(options, output)
-    found = compact(item for argument in arguments for item in finder.find(os.fspath(argument)))
-    formats = {item.format.name for item in found}
+    found, formats = _joined(finder.find(os.fspath(argument)) for argument in arguments), finder.formats
     inputs = strays.without_notes(found) if _NOTE.name in formats else found
     if not inputs:
         cause = f"there is no input but {found[0].path}" if found else "there is no input"
@@ -114,6 +117,12 @@ def find(
     return Found(_count_pairs_once(inputs) if "megatron" in formats else inputs, left_out)
 
 
+def _joined(lists: Iterator[Sequence[Input]]) -> Sequence[Input]:
+    """Return some lists of inputs as one. A single list, which may be long, is not copied."""
+    first, second = next(lists, []), next(lists, None)
+    return first if second is None else compact(itertools.chain(first, second, itertools.chain.from_iterable(lists)))
+
+
 def files_of(item: Input) -> list[str]:
     """Return the files that make up an input."""
     if not item.size and fs.is_folder(item.path):
@@ -130,6 +139,7 @@ class _Finder:
         self._reads_notes = False  # The present argument is a pattern that matches nothing else.
         self._met = array.array("q")  # a hash of the identity of each file and folder that was visited
         self.listed_by_logs: set[str] = set()  # the files that the log of a Delta table, or the like, has listed
+        self.formats: set[str] = set()  # the names of those of the files that were found
 
     def has_met_any_twice(self) -> bool:
         """Return whether two paths may have led to one file. It is a quick test, to spare a slow search for them."""
@@ -148,7 +158,8 @@ class _Finder:
         if fs.exists(argument):
             path = fs.parse(argument)
             found = compact(self._visit(path, path if fs.is_folder(path) else None, (), named=True))
-            _refuse_raw_sidecars(found, argument)
+            if "raw" in self.formats:
+                _refuse_raw_sidecars(found, argument)
         elif fs.is_file(f"{argument}.idx"):  # Megatron names a pair by its prefix.
             found = list(self._visit(fs.parse(f"{argument}.idx"), None, (), named=True))
         elif not _WILDCARD.search(argument):
@@ -207,6 +218,7 @@ class _Finder:
             return
         self._met.append(hash(identity))
         if kind == "file" and not (named or self._reads_notes) and is_note(fs.name(path)):
+            self.formats.add(_NOTE.name)
             yield Input(path, _NOTE, size, root)
         elif kind == "file":
             yield self._file(path, size, root)
@@ -228,13 +240,15 @@ class _Finder:
         if not self._options.reader:
             whole = registry.detect_folder(path, self._options)
             if whole:
+                self.formats.add(whole.name)
                 return [Input(path, whole, 0, root)]
             current = lakehouse.current_files(path)
             if current is not None:
                 self.listed_by_logs.update(current)
                 return self._visit_all(current, root, above)
-        children = itertools.filterfalse(is_litter, _in_natural_order(fs.each_name(path)))
-        return self._visit_all((fs.join(path, child) for child in children), root, above)
+        keys = in_sorted_order(map(natural_key, itertools.filterfalse(is_litter, fs.each_name(path))))
+        prefix = fs.join(path, "name").removesuffix("name")  # Joining each of a million names would be slow.
+        return self._visit_all((prefix + _name_in(key) for key in keys), root, above)
 
     def _file(self, path: str, size: int, root: str | None) -> Input:
         """Return a file as an input. With --skip-bad, one of no known format carries its error, to be noted later.
@@ -242,11 +256,12 @@ class _Finder:
         So it does with --only-labelled, where it matters only if a table names it.
         """
         try:
-            found = registry.USER_READER if self._options.reader else registry.detect(path, self._options)
+            found = registry.USER_READER if self._options.reader else registry.detect(path, self._options, size)
         except InputError as error:
             if not self._options.only_labelled:
                 self._options.skip(error)
             return Input(path, registry.UNREADABLE, size, root, error.with_traceback(None))
+        self.formats.add(found.name)
         return Input(path, found, size, root)
 
 

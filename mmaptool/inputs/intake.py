@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mmaptool.errors import DamagedError, InputError
 from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
-from mmaptool.inputs.reader import BATCH_BYTES, Input, Outline, Piece, Reader
+from mmaptool.inputs.reader import BATCH_BYTES, Input, Outline, Piece, Reader, WholeFileReader
 from mmaptool.inputs.source import Memory, Part, Survey
 from mmaptool.schema.rows import Request
 from mmaptool.schema.widening import ColumnType
@@ -87,18 +87,21 @@ class Intake:
         self.inputs = compact(item for item in inputs if not item.error) if self._unreadable else inputs
         if not self.inputs:
             raise next(item.error for item in inputs if item.error)
-        _refuse_mixture(self.inputs)
+        formats = {item.format.name: item.format for item in self.inputs}
+        classes = {name: each.reader for name, each in formats.items()}
+        if len({each.family or name for name, each in classes.items()}) > 1:
+            raise _mixture_error(self.inputs)
 
-        classes = {item.format.name: item.format.reader for item in self.inputs}
         readable_among = compact(item for item in among if not item.error)
         readers = {each: each(self.inputs, options, readable_among) for each in dict.fromkeys(classes.values())}
         self.readers: dict[str, Reader] = {name: readers[each] for name, each in classes.items()}
         self.first_reader = self.reader(self.inputs[0])  # It speaks for all, since they are of one family.
 
-        # Headers of tiny local files are all Python's work, and threads that take turns at it only slow each other.
+        # Tiny local files are nearly all Python's work, and threads that take turns at it only slow each other.
         are_tiny = sum(item.size or BATCH_BYTES for item in self.inputs) < TINY_BYTES * len(self.inputs)
+        is_quick = self.first_reader.has_headers or isinstance(self.first_reader, WholeFileReader)
         self.storage = fs.storage_of(self.inputs[0].path)
-        self.is_read_in_turn = are_tiny and self.first_reader.has_headers and self.storage.is_local
+        self.is_read_in_turn = are_tiny and is_quick and self.storage.is_local
 
     def with_options(self, options: ReadOptions) -> Intake:
         """Return an intake that reads the same inputs with other options."""
@@ -189,7 +192,7 @@ class Intake:
         reader = self.first_reader
         rows_are_certain = reader.has_headers or not self.options.skip_bad
         skipped = compact(self._skipped_piece(item, item.error) for item in self._unreadable if item.error)
-        if rows_are_certain and any(map(_is_skipped, pieces)):
+        if rows_are_certain and self.options.skip_bad and any(map(_is_skipped, pieces)):
             # Tasks are then cut by counting rows, which could pass over a piece that has none. So those go last.
             skipped = compact(itertools.chain(filter(_is_skipped, pieces), skipped))
             pieces = compact(itertools.filterfalse(_is_skipped, pieces))
@@ -199,14 +202,14 @@ class Intake:
         run_bytes = 0
         for index, piece in enumerate(pieces):
             if run and (piece.item.split != run[0].item.split or reader.starts_part(piece, run, run_bytes)):
-                parts.append(_part_of(pieces[index - len(run) : index], rows_are_certain))
+                parts.append(_part_of(run, pieces[index - len(run) : index], rows_are_certain))
                 run, run_bytes = [], 0
             run.append(piece)
             run_bytes += max(piece.size, reader.least_piece_bytes)
         if run:
-            parts.append(_part_of(pieces[len(pieces) - len(run) :], rows_are_certain))
+            parts.append(_part_of(run, pieces[len(pieces) - len(run) :], rows_are_certain))
         if skipped:
-            parts.append(_part_of(skipped, rows_are_certain=True))
+            parts.append(_part_of(skipped, skipped, rows_are_certain=True))
         return parts
 
 
@@ -214,10 +217,11 @@ def _is_skipped(piece: Piece) -> bool:
     return isinstance(piece.detail, Skipped)
 
 
-def _part_of(pieces: Sequence[Piece], rows_are_certain: bool) -> Part:
+def _part_of(pieces: Sequence[Piece], stored: Sequence[Piece], rows_are_certain: bool) -> Part:
+    """Return the part for some pieces. It keeps them as they are `stored`, which saves memory but is slow to read."""
     rows = total_rows(piece.rows for piece in pieces) if rows_are_certain else None
     last = pieces[-1].item
-    return Part(last.path, sum(piece.size for piece in pieces), rows, pieces, split=last.split)
+    return Part(last.path, sum(piece.size for piece in pieces), rows, stored, split=last.split)
 
 
 def total_rows(counts: Iterable[int | None]) -> int | None:
@@ -230,13 +234,11 @@ def total_rows(counts: Iterable[int | None]) -> int | None:
     return total
 
 
-def _refuse_mixture(inputs: Sequence[Input]) -> None:
-    """Raise if the inputs are in formats that cannot be converted together, such as images and tables."""
+def _mixture_error(inputs: Sequence[Input]) -> InputError:
+    """Return the error for inputs in formats that cannot be converted together, such as images and tables."""
     examples: dict[str, Input] = {}
     for item in inputs:
         examples.setdefault(item.format.name, item)
-    if len({item.format.reader.family or name for name, item in examples.items()}) == 1:
-        return
     counts = Counter(item.format.name for item in inputs).most_common()
     found = "; ".join(
         f"{format_count(count, f'{name} input')}, such as {examples[name].path}" for name, count in counts
@@ -246,7 +248,7 @@ def _refuse_mixture(inputs: Sequence[Input]) -> None:
     table = examples.get("csv") or examples.get("json")
     if table and examples.keys() & {"image", "audio"}:
         hint = f"if that table labels the files, give --labels {quoted(table.path)}; otherwise {hint}"
-    raise InputError(f"the inputs are in formats that cannot be mixed: {found}", hint)
+    return InputError(f"the inputs are in formats that cannot be mixed: {found}", hint)
 
 
 def _verify(checksums: Sequence[tuple[str, int, str]], survey: Survey, memory: Memory) -> None:

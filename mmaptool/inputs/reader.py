@@ -73,12 +73,6 @@ class Format(NamedTuple):
     def reader(self) -> type[Reader]:
         return _load_reader(self.module)
 
-    def recognises(self, probe: Probe) -> bool:
-        """Return whether a file is in this format, asking its reader only if a quick look allows that it is."""
-        has_magic = self.magic is not None and self.magic.match(probe.head) is not None
-        is_candidate = has_magic or (self.may_be is not None and self.may_be(probe))
-        return is_candidate and self.reader.recognises(probe)
-
 
 @functools.cache
 def _load_reader(module: str) -> type[Reader]:
@@ -86,7 +80,8 @@ def _load_reader(module: str) -> type[Reader]:
     return reader
 
 
-@dataclass(frozen=True, slots=True)
+# It is never changed, but a frozen one takes five times as long to make, which each pass over a long list does anew.
+@dataclass(slots=True, unsafe_hash=True)
 class Input:
     """An input is one file, or one folder that is read as a whole, such as a dataset."""
 

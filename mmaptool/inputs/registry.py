@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from mmaptool.errors import DamagedError, UnrecognisedError, UsageError
 from mmaptool.files import fs
-from mmaptool.inputs.content import Stream, inner_suffix
+from mmaptool.inputs.content import inner_suffix, read_head
 from mmaptool.inputs.foreign import FOREIGN_FORMATS, WEB_PAGE, ZARR_MARKS
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Format, Probe
@@ -144,14 +144,17 @@ def detect_folder(folder: str, options: ReadOptions) -> Format | None:
     return next((each for each in candidates if each.recognises_folder and each.recognises_folder(folder)), None)
 
 
-def detect(path: str, options: ReadOptions) -> Format:
-    """Return a file's format: as the options say, or else by its content, or else by its suffix."""
+def detect(path: str, options: ReadOptions, size: int | None = None) -> Format:
+    """Return a file's format: as the options say, or else by its content, or else by its suffix.
+
+    A caller that knows the file's `size` saves a look at it.
+    """
     if options.from_format:
         return format_named(options.from_format)
     if options.raw_dtype is None and (options.raw_shape or options.raw_offset):
         raise UsageError("--raw-shape and --raw-offset need --raw-dtype", "add the values' type: --raw-dtype float32")
-    with Stream(path) as stream:
-        probe = Probe(path, fs.size(path), stream.compression, stream.read(_HEAD_BYTES), inner_suffix(path))
+    size = fs.size(path) if size is None else size
+    probe = Probe(path, size, *read_head(path, _HEAD_BYTES, size), inner_suffix(path))
     binary = _by_content(probe, _BINARY_FORMATS)
     if options.raw_dtype is not None:
         # An offset shows that the user knows of the header, and Megatron's .bin has none.
@@ -186,19 +189,26 @@ def _detect_text(probe: Probe, options: ReadOptions) -> Format:
     return found
 
 
+@functools.cache
+def _foreign_formats() -> list[tuple[re.Pattern[bytes], str, str]]:
+    return [(_magic(pattern), name, hint) for pattern, name, hint in FOREIGN_FORMATS]
+
+
 def _refuse_foreign(probe: Probe) -> None:
     """Raise if a file is in a format that is known but not read, and say how to convert it."""
-    for pattern, name, hint in FOREIGN_FORMATS:
-        if re.match(pattern, probe.head, re.DOTALL):
+    for pattern, name, hint in _foreign_formats():
+        if pattern.match(probe.head):
             raise UnrecognisedError(f"{probe.path} is {name}, which mmaptool does not read", hint)
 
 
 def _refuse_web_page(probe: Probe) -> None:
     """Raise for the page that a server gives for a folder, a login or a preview, which would pass for data."""
+    if not WEB_PAGE.match(probe.head):
+        return
     is_named_as_table = probe.suffix in (*_FORMATS["csv"].suffixes, *_JSON_SUFFIXES)
     is_from_the_web = not fs.storage_of(probe.path).can_list
     expects_data = is_named_as_table or (is_from_the_web and probe.suffix not in _DOCUMENT_SUFFIXES)
-    if expects_data and WEB_PAGE.match(probe.head):
+    if expects_data:
         raise DamagedError(
             f"{probe.path} is a web page, and not a file of data",
             "fetch each file by its own address, such as its raw link; to keep the page, give --from text",
@@ -207,8 +217,13 @@ def _refuse_web_page(probe: Probe) -> None:
 
 
 def _by_content(probe: Probe, names: Iterable[str]) -> Format | None:
-    """Return the first of the named formats that recognises a file, if any does."""
-    return next((_FORMATS[name] for name in names if _FORMATS[name].recognises(probe)), None)
+    """Return the first of the named formats that recognises a file. Only a likely one's reader is loaded."""
+    for name in names:
+        each = _FORMATS[name]
+        is_candidate = (each.magic and each.magic.match(probe.head)) or (each.may_be and each.may_be(probe))
+        if is_candidate and each.reader.recognises(probe):
+            return each
+    return None
 
 
 def _unrecognised(probe: Probe) -> UnrecognisedError:

@@ -18,12 +18,13 @@ from mmaptool.store.compact import NameIndex, compact, compact_array
 # What operating systems, Spark and publishers leave beside data. Not every name with a leading underscore: cameras
 # write _DSC0001.JPG.
 _LITTER = re.compile(
-    r"\..*|~\$.*|.*~|__MACOSX|__pycache__|\$RECYCLE\.BIN|lost\+found|@eaDir|(?:eh)?thumbs\.db|desktop\.ini|Icon\r"
+    r"\..*|~\$.*|__MACOSX|__pycache__|\$RECYCLE\.BIN|lost\+found|@eaDir|(?:eh)?thumbs\.db|desktop\.ini|Icon\r"
     r"|_SUCCESS|_temporary|_(?:common_)?metadata|_(?:started|committed)_.*|meta\.pkl|dataset_(?:infos?|dict)\.json"
-    r"|.*_\$folder\$|cache-[0-9a-f]{16}(?:_[0-9]+_of_[0-9]+)?\.arrow"
-    r"|(?:MD5|SHA\d+)SUMS?(?:\.txt)?|.*\.(?:crc|md5|sha1|sha256|sha512)",
+    r"|cache-[0-9a-f]{16}(?:_[0-9]+_of_[0-9]+)?\.arrow"
+    r"|(?:MD5|SHA\d+)SUMS?(?:\.txt)?",
     re.IGNORECASE | re.DOTALL,
 )
+_LITTER_ENDINGS = ("~", "_$folder$", ".crc", ".md5", ".sha1", ".sha256", ".sha512")
 _NOTE = re.compile(
     r"(README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG)(?:\.(?:md|txt|rst|html|cff))?", re.IGNORECASE
 )
@@ -32,7 +33,7 @@ _OUTPUTS_NAME = ".mmaptool-outputs.json"
 
 def is_litter(name: str) -> bool:
     """Return whether a file or folder of this name is never data, and so is passed over without a word."""
-    return _LITTER.fullmatch(name) is not None
+    return name.lower().endswith(_LITTER_ENDINGS) or _LITTER.fullmatch(name) is not None
 
 
 def is_note(name: str) -> bool:
@@ -115,6 +116,10 @@ def mark_as_output(path: str, source: str) -> None:
 
 def without_outputs(inputs: Sequence[Input]) -> Sequence[Input]:
     """Return the inputs without earlier outputs that lie among their own sources, whose rows would come twice."""
+
+    folders = (folder for folder, _ in itertools.groupby(fs.parent(item.path) for item in inputs if item.root))
+    if not any(fs.storage_of(folder).is_local and _outputs_in(folder) for folder in folders):
+        return inputs
 
     def kept() -> Iterator[Input]:
         """Yield each input, unless a search found it and its folder's hidden note lists it as an earlier output."""
