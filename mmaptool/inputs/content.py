@@ -70,6 +70,11 @@ def measuring() -> Iterator[None]:
         _is_measuring.reset(before)
 
 
+def is_measuring() -> bool:
+    """Return whether the output is being sized. Blocks must then be cut as they always have been."""
+    return _is_measuring.get()
+
+
 def compression_of(head: bytes) -> str | None:
     """Return the name of the compression of a file that starts with `head`, or None if it has none."""
     match = _MAGIC.match(head)
