@@ -67,7 +67,7 @@ class Dataset(Indexed):
     def __getitem__(self, key: Any) -> Any:
         """Return a field by its name, or else the rows that an index, slice or array selects, as a dict by field."""
         if type(key) is int:
-            return self._storage.single_rows.read(key, as_dict=True)
+            return self._storage.single_rows.read(key)
         readers = self._storage.readers
         if isinstance(key, str):
             if key not in readers:

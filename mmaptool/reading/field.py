@@ -95,7 +95,7 @@ class Field(Indexed):
         """
         if type(key) is int and self._window is None:
             single = self._storage.single_fields.get(self._name) or self._storage.open_single_field(self._name)
-            return single.read(key, as_dict=False)
+            return single.read(key)
         if type(key) is tuple or key is None:
             return self._index_by_tuple(np.index_exp[key])
         if isinstance(key, np.integer):

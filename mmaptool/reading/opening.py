@@ -68,8 +68,7 @@ def open(
     if len(arguments) == 1 and dtype is None and _holds_datasets(arguments[0]):
         folder = fs.resolve(arguments[0])
         found = _find_dataset(folder)
-        names = tuple(field.spec.name for field in found.fields)
-        return Dataset(Storage(_Folder(folder, found.shards, names, found.digest), found.open()))
+        return Dataset(Storage(_Folder(folder, found.shards, len(found.fields), found.digest), found.open()))
     paths = expand_paths(arguments, options)
     found = _find_files(paths, options)
     return Dataset(Storage(_Files(Listing.of(paths, arguments), options, found.digest), found.open()))
@@ -88,8 +87,8 @@ def _open_through_cache(arguments: Sequence[str], options: ReadOptions, cache: s
             "make one with `mmaptool convert`",
         )
     manifest, limit = read_manifest(folder), default_limit(cache) if size is None else parse_size(size)
-    names = tuple(spec.name for spec in manifest.fields)
-    origin = _Cached(folder, len(manifest.shards), names, _digest_of(manifest), cache, limit, fs.has_secrets(folder))
+    counts = len(manifest.shards), len(manifest.fields)
+    origin = _Cached(folder, *counts, _digest_of(manifest), cache, limit, fs.has_secrets(folder))
     return Dataset(Storage(origin, origin.readers_of(manifest)))
 
 
@@ -160,7 +159,7 @@ class _Folder(Origin):
 
     path: str
     shards: int  # those that were appended since are left out
-    names: tuple[str, ...]  # likewise the fields that were added since
+    fields: int  # likewise the fields that were added since, which come last
     digest: bytes
 
     def open(self) -> Readers:
@@ -175,7 +174,7 @@ class _Folder(Origin):
     def read_as_opened(self) -> Manifest:
         """Read the manifest without the rows and fields that the dataset has gained since it was opened."""
         manifest = read_manifest(self.path)
-        later = [spec.name for spec in manifest.fields if spec.name not in self.names]
+        later = [spec.name for spec in manifest.fields[self.fields :]]
         return dataclasses.replace(manifest, shards=manifest.shards[: self.shards]).without_fields(later)
 
 

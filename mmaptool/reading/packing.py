@@ -125,6 +125,7 @@ class _Bins:
             self._add(first, np.concatenate([_checked_sizes(tokens, beside, rows) for rows in chunks]))
         self._first_documents.resize(self._bins + 1, refcheck=False)
         self._first_rows.resize(self._bins + 1, refcheck=False)
+        self._indexes = self._first_rows.data, self._first_documents.data  # These give plain ints, and sooner.
         self._last: tuple[list[int], _Batch] | None = None
 
     def _add(self, first: int, sizes: Indices) -> None:
@@ -161,16 +162,18 @@ class _Bins:
 
         Reading short documents whole gives their sizes too, which spares a second look into the index.
         """
-        first_rows, first_documents = self._first_rows.data, self._first_documents.data
-        members, places = [], []
+        first_rows, first_documents = self._indexes
+        members: list[int] = []
+        places = []
         has_long_documents = False
         for row in rows:
             number = bisect_right(first_rows, row) - 1
             first, count = first_rows[number], first_rows[number + 1] - first_rows[number]
-            members.append(self._documents[first_documents[number] : first_documents[number + 1]])
-            places.append((len(members[-1]), row - first, row - first == count - 1))
+            own = self._documents[first_documents[number] : first_documents[number + 1]].tolist()
+            members += own
+            places.append((len(own), row - first, row - first == count - 1))
             has_long_documents = has_long_documents or count > _MOST_ROWS_READ_WHOLE
-        documents = np.concatenate(members, dtype=np.int64, casting="unsafe")
+        documents = np.array(members, np.int64)
         whole = None if has_long_documents else self._tokens.take(documents)
         sizes = self._tokens.row_shapes(documents)[:, 0].tolist() if whole is None else list(map(len, whole))
         pieces = _cut(sizes, places, self.length)
@@ -218,7 +221,10 @@ def _assemble(reader: FieldReader, documents: Indices, pieces: list[_Piece], who
     """
     dtype = reader.spec.dtype
     if whole is not None:
-        parts = [whole[at][start:stop] if at != _PADDING else np.zeros(stop, dtype) for at, start, stop in pieces]
+        parts = []
+        for place, start, stop in pieces:
+            part = np.zeros(stop, dtype) if place == _PADDING else whole[place]
+            parts.append(part[start:stop] if stop - start < len(part) else part)
     else:
         places, starts, stops = np.array([piece for piece in pieces if piece[0] != _PADDING], np.int64).T
         read = iter(reader.take_parts(documents.take(places), starts, stops - starts))

@@ -6,8 +6,10 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any
 
+from mmaptool.machine.system.addresses import address_of
 from mmaptool.reading.decoding import read
 from mmaptool.reading.readers import FieldReader, MappedRows
+from mmaptool.reading.span import bytes_at
 
 _ROWS_PER_ADVICE = 2048  # The kernel is advised again about this often, since other reads may have changed its advice.
 
@@ -19,35 +21,36 @@ class SingleRows:
     it keeps an object for each field that is indexed from the stretch's start: where possible, the mapped array itself.
     """
 
-    def __init__(self, readers: Mapping[str, FieldReader]) -> None:
+    def __init__(self, readers: Mapping[str, FieldReader], *, as_dict: bool) -> None:
         self._readers = readers
-        self._blank = dict.fromkeys(readers)
+        self._blank = dict.fromkeys(readers) if as_dict else None
         self._rows = next(iter(readers.values())).rows
-        self._starts = sorted({0}.union(*(reader.shard_starts() for reader in readers.values())))
-        self._stretches: list[Any] = [(None, ())] * len(self._starts)
+        starts = sorted({0}.union(*(reader.shard_starts() for reader in readers.values())))
+        self._ends = starts[1:]
+        self._stretches: list[Any] = [(None, first, ()) for first in starts]
         self._next_row = 0
 
-    def read(self, index: int, *, as_dict: bool) -> Any:
-        """Return a row of all the fields as a dict, or else of the only field as it is."""
-        if not 0 <= index < self._rows:
+    def read(self, index: int) -> Any:
+        """Return one row: a dict by field, or else the only field's value."""
+        if index < 0 or index >= self._rows:
             index = checked_row(index, self._rows)
-        stretch = bisect_right(self._starts, index) - 1
-        was_scan, fields = self._stretches[stretch]
+        stretch = bisect_right(self._ends, index)
+        was_scan, first, fields = self._stretches[stretch]
         scan = index == self._next_row
         self._next_row = index + 1
-        index -= self._starts[stretch]
-        if scan is not was_scan or not index % _ROWS_PER_ADVICE:
-            _, fields = self._stretches[stretch] = self._open(self._starts[stretch], scan=scan)
-        if not as_dict:
+        if scan is not was_scan or not (index - first) % _ROWS_PER_ADVICE:
+            _, first, fields = self._stretches[stretch] = self._open(first, scan=scan)
+        index -= first
+        if self._blank is None:
             return fields[0][1][index]
         row = self._blank.copy()  # This is quicker than a dict that grows.
         for name, rows in fields:
             row[name] = rows[index]
         return row
 
-    def _open(self, first: int, *, scan: bool) -> tuple[bool, list[tuple[str, Any]]]:
+    def _open(self, first: int, *, scan: bool) -> tuple[bool, int, list[tuple[str, Any]]]:
         """Prepare the stretch that starts at the row `first`, and tell the kernel whether it is read in order."""
-        return scan, [(name, _rows_from(reader, first, scan)) for name, reader in self._readers.items()]
+        return scan, first, [(name, _rows_from(reader, first, scan)) for name, reader in self._readers.items()]
 
 
 def checked_row(row: int, length: int) -> int:
@@ -62,7 +65,9 @@ def _rows_from(reader: FieldReader, first: int, scan: bool) -> Any:
     mapped = None if reader.spec.dtype.names else reader.mapped_from(first, scan=scan)
     if mapped is None:
         return _AnyRows(reader, first)
-    return mapped.values if mapped.offsets is None else _RaggedRows(reader, first, mapped)
+    if mapped.offsets is None:
+        return mapped.values
+    return _RaggedRows(reader, first, mapped)
 
 
 class _AnyRows:
@@ -80,18 +85,15 @@ class _RaggedRows(_AnyRows):
 
     def __init__(self, reader: FieldReader, first: int, mapped: MappedRows) -> None:
         super().__init__(reader, first)
-        self._kind, self._size = reader.spec.kind, len(mapped.values)
+        self._is_text, self._size = reader.spec.kind == "text", len(mapped.values)
         self._offsets: Any = mapped.offsets
-        self._values: Any = mapped.values if self._kind == "ragged" else mapped.values.data
+        self._values: Any = mapped.values if reader.spec.kind == "ragged" else bytes_at(address_of(mapped.values))
 
     def __getitem__(self, index: int) -> Any:
         start, stop = self._offsets[index], self._offsets[index + 1]
         if 0 <= start <= stop <= self._size:
-            row = self._values[start:stop]
-            if self._kind != "text":
-                return row if self._kind == "ragged" else row.tobytes()
             try:
-                return row.tobytes().decode()
+                return self._values[start:stop].decode() if self._is_text else self._values[start:stop]
             except UnicodeDecodeError:
                 pass
         return super().__getitem__(index)

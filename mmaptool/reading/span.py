@@ -39,7 +39,8 @@ class Span:
         self.step = math.gcd(self.stride, *(starts - self.origin).tolist())  # the bytes from one slot to the next
         self._slots_per_row = self.stride // self.step
         self._shifts = (starts - self.origin) // self.step - first_rows * self._slots_per_row
-        self._chars = ctypes.cast(self.origin, ctypes.POINTER(ctypes.c_char))
+        self.touch = np.asarray(Memory(self.origin, self.size, owner=pieces))[:: self.step].__getitem__
+        self._chars = bytes_at(self.origin)
 
     @staticmethod
     def covers(pieces: Sequence[NDArray[Any]]) -> bool:
@@ -60,11 +61,8 @@ class Span:
         return slots
 
     def as_bytes(self, starts: Indices, stops: Indices) -> list[bytes]:
-        """Return the bytes from each start to its stop, for a span whose slots are bytes.
-
-        Slicing a pointer gives `bytes` at once, where slicing an array would first make a view.
-        """
-        chars: Any = self._chars
+        """Return the bytes from each start to its stop, for a span whose slots are bytes."""
+        chars = self._chars
         return [chars[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
@@ -89,7 +87,7 @@ class Gather:
         # `take` is the faster, but it would begin by copying any other array whole.
         self._take = view.take if view.flags.c_contiguous and view.flags.aligned else None
         # A copy waits for each row's page-table walk in turn. Reading one byte of each first lets the CPU overlap them.
-        self._touch = memory[:: span.step].__getitem__ if self._item_bytes > _CACHE_LINE else None
+        self._touch = span.touch if self._item_bytes > _CACHE_LINE else None
 
     def copy(self, slots: Indices, wanted_bytes: Indices | None = None) -> NDArray[Any]:
         """Copy a batch out of the mapped shards, prefetching it from disk if recent batches were not cached.
@@ -112,6 +110,14 @@ class Gather:
         if perf_counter() - began > SUSPICIOUS_SECONDS:
             pager.look_for_faults(len(slots))
         return rows
+
+
+def bytes_at(address: int) -> Any:
+    """Return a pointer whose slices are `bytes` at once, where an array's would first be views.
+
+    It checks no bounds, and does not keep the memory mapped, so the caller must do both.
+    """
+    return ctypes.cast(address, ctypes.POINTER(ctypes.c_char))
 
 
 def _stride(pieces: Sequence[NDArray[Any]]) -> int:

@@ -193,10 +193,12 @@ class Stack:
         span = self._span
         assert span
         slots = span.slots(starts, pieces)
+        stops = slots + lengths
         filled = slice(None) if np.count_nonzero(lengths) == len(lengths) else np.flatnonzero(lengths)
-        if len(slots[filled]):  # Touching them all first lets the waits for memory, or for the disk, overlap.
+        if len(slots[filled]):  # Touching both ends of each first lets the waits for memory, or for the disk, overlap.
             self._copy(span, slots[filled], None, lengths[filled])
-        return span.as_bytes(slots, slots + lengths)
+            span.touch(stops[filled] - 1)
+        return span.as_bytes(slots, stops)
 
     def count_batch_of_views(self, rows: int) -> bool:
         """Count a batch of ragged rows, which are given as views, and tell whether to prefetch it with `warm`.

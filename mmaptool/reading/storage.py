@@ -70,11 +70,11 @@ class Storage:
 
     @functools.cached_property
     def single_rows(self) -> SingleRows:
-        return SingleRows(self.readers)
+        return SingleRows(self.readers, as_dict=True)
 
     def open_single_field(self, name: str) -> SingleRows:
         """Return the reader of one field's single rows, and keep it in `single_fields`."""
-        return self.single_fields.setdefault(name, SingleRows({name: self.readers[name]}))
+        return self.single_fields.setdefault(name, SingleRows({name: self.readers[name]}, as_dict=False))
 
     @property
     def rows(self) -> int:

@@ -136,7 +136,8 @@ def decode_images(size: int, *, augment: bool = False) -> Callable[[Any], Any]:
     It equals torchvision's `Resize(size)` and `CenterCrop(size)`. With `augment` it is `RandomResizedCrop(size)` and
     `RandomHorizontalFlip()`, seeded by the loader's seed, the epoch and the row. It decodes on threads.
     """
-    require("PIL.Image", extra="images", purpose="decode_images")
+    for module in ("PIL.Image", "simplejpeg"):
+        require(module, extra="images", purpose="decode_images")
     from mmaptool.torch.images import ImageDecoder
 
     return ImageDecoder(whole_number("size", size, 1), bool(augment))

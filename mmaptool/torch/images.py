@@ -1,7 +1,8 @@
 """`decode_images`: encoded images become one tensor, on threads.
 
-Pillow decodes them. torch resizes them, with the same filter as Pillow's and several times as fast. Both let go of the
-GIL meanwhile.
+Pillow reads each header, and decodes whatever is not a plain JPEG. simplejpeg decodes those to the same pixels, but
+straight into an array. torch resizes them, with the same filter as Pillow's and several times as fast. All three let go
+of the GIL meanwhile.
 """
 
 from __future__ import annotations
@@ -11,10 +12,12 @@ import os
 import random
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import simplejpeg
 import torch
 from numpy.typing import NDArray
 
@@ -32,6 +35,8 @@ _ATTEMPTS = 10
 _MOST_THREADS = 16  # More would only wait for the GIL.
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+Pixels = NDArray[np.uint32]  # Each holds red, green, blue and a spare byte, the layout that torch resizes fastest.
+_PIXEL = np.dtype("<u4")
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class ImageDecoder:
         def decode_the_rest() -> None:
             for encoded, seed, place in work:
                 image = _decode(encoded)
-                place[:] = _centre(image, self.size) if seed is None else _augmented(image, self.size, seed)
+                _split(_centre(image, self.size) if seed is None else _augmented(image, self.size, seed), place)
 
         threads = min(_count_threads(), len(rows))
         with ThreadPoolExecutor(threads) as pool:
@@ -104,10 +109,13 @@ def _count_threads() -> int:
     return max(1, min(usable_cores() // processes, _MOST_THREADS))
 
 
-def _decode(encoded: Encoded) -> Any:
+def _decode(encoded: Encoded) -> Pixels:
     """Return an image upright and in 8-bit RGB, or raise an error that names it."""
     try:
         with picture.opened(encoded) as image:
+            if image.format == "JPEG" and image.mode != "CMYK" and not picture.is_turned(image):
+                with suppress(ValueError):  # It refuses even harmless flaws, so Pillow has the last word.
+                    return _as_pixels(simplejpeg.decode_jpeg(encoded.content, "RGBX"))
             dtype = picture.pixel_dtype(image)
             picture.load(image, encoded.where)
             image = picture.upright(image, picture.orientation_of(image))
@@ -115,25 +123,31 @@ def _decode(encoded: Encoded) -> Any:
                 image = picture.pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
             elif dtype != np.uint8:
                 raise InputError(f"{encoded.where}: its pixels are {dtype}, which uint8 cannot hold")
-            return colour.as_rgb(image)
+            return _as_pixels(np.array(colour.as_rgb(image).convert("RGBX")))
     except InputError as error:  # Its own hint would name options of `convert`.
         raise type(error)(
             error.cause, "leave that row out with subset(), or replace its file and convert again"
         ) from None
 
 
-def _centre(image: Any, size: int) -> NDArray[np.uint8]:
+def _as_pixels(channels: NDArray[np.uint8]) -> Pixels:
+    """View an array of height × width × 4 bytes as one number for each pixel."""
+    return channels.view(_PIXEL)[..., 0]
+
+
+def _centre(image: Pixels, size: int) -> Pixels:
     """Return what torchvision's `Resize(size)` and then `CenterCrop(size)` give."""
-    width, height = (int(size * side / min(image.size)) for side in image.size)
-    left, top = round((width - size) / 2), round((height - size) / 2)
-    return _resized(image, height, width)[:, top : top + size, left : left + size]
+    height, width = (int(size * side / min(image.shape)) for side in image.shape)
+    top, left = round((height - size) / 2), round((width - size) / 2)
+    return _resized(image, height, width)[top : top + size, left : left + size]
 
 
-def _augmented(image: Any, size: int, seed: str | int) -> NDArray[np.uint8]:
+def _augmented(image: Pixels, size: int, seed: str | int) -> Pixels:
     """Return what torchvision's `RandomResizedCrop(size)` and then `RandomHorizontalFlip()` give, for this seed."""
     chance = random.Random(seed)  # Python promises the same values of `random` and `uniform` in every version.
-    pixels = _resized(image.crop(_random_box(image.width, image.height, chance)), size, size)
-    return pixels[:, :, ::-1] if chance.random() < 0.5 else pixels
+    left, top, right, bottom = _random_box(image.shape[1], image.shape[0], chance)
+    crop = image[top:bottom, left:right]
+    return _resized(crop[:, ::-1] if chance.random() < 0.5 else crop, size, size)
 
 
 def _random_box(width: int, height: int, chance: random.Random) -> Box:
@@ -150,9 +164,15 @@ def _random_box(width: int, height: int, chance: random.Random) -> Box:
     return left, top, left + wide, top + high
 
 
-def _resized(image: Any, height: int, width: int) -> NDArray[np.uint8]:
-    """Return an RGB image at another size, as 3 × height × width, by bilinear resampling with antialiasing."""
-    # Pillow keeps four bytes for each pixel, and torch resizes that layout fastest.
-    pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
-    pixels = pixels.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
-    return torch.nn.functional.interpolate(pixels, (height, width), mode="bilinear", antialias=True).numpy()[0, :3]
+def _resized(image: Pixels, height: int, width: int) -> Pixels:
+    """Return a copy of an image at another size, by bilinear resampling with antialiasing."""
+    channels = torch.from_numpy(image.copy().view(np.uint8).reshape(1, *image.shape, 4).transpose(0, 3, 1, 2))
+    resized = torch.nn.functional.interpolate(channels, (height, width), mode="bilinear", antialias=True)
+    return _as_pixels(np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0)))
+
+
+def _split(image: Pixels, planes: NDArray[np.uint8]) -> None:
+    """Move an image's red, green and blue into three planes. Shifting is quicker than copying every fourth byte."""
+    for plane in planes:
+        np.copyto(plane, image, casting="unsafe")
+        image >>= np.uint32(8)

@@ -209,3 +209,13 @@ def test_megatron_pairs_read_in_place(tmp_path, folder, samples, access):
     for dataset in (opened, opened.share()):
         assert_same(dataset["tokens"][:], expected)
         assert_same(list(dataset["tokens"]), expected)
+
+
+def test_large_batches_and_single_rows_of_text_are_those_that_were_written(tmp_path):
+    notes = ["", "a\0", *("é🙂x" * (row % 5) for row in range(198))]
+    mmaptool.write(tmp_path / "out", ({"note": note, "blob": note.encode()} for note in notes), shard_rows=49)
+    dataset, order = mmaptool.open(tmp_path / "out"), np.random.default_rng(0).permutation(200)
+    for rows in (order, np.zeros(40, int)):
+        expected = [notes[row] for row in rows]
+        assert dataset[rows] == {"note": expected, "blob": [note.encode() for note in expected]}
+        assert [dataset["note"][row] for row in rows] == dataset.subset(rows)["note"][:] == expected

@@ -98,6 +98,11 @@ def test_random_reads_turn_readahead_off_and_scans_turn_it_on(tmp_path):
     assert random_advice() == [False, False]
     field[3000], field[5]
     assert random_advice() == [True, True]
+    list(field)
+    field[[3000, 5, 900]]
+    list(field)  # A second scan must turn it on again, though single rows remember their last advice.
+    assert random_advice() == [False, False]
+    field[3000], field[5]
     for _ in range(1000):  # they all find their rows cached
         field[[3000, 5, 900]]
     assert random_advice() == [False, False]
@@ -223,6 +228,20 @@ def test_damaged_offsets_never_give_wrong_rows(tmp_path, offset):
     for key in (0, 1, [0], [2, 1]):
         with pytest.raises(mmaptool.MmaptoolError, match=f"runs from .*{offset}"):
             mmaptool.open(tmp_path / "out")["data"][key]
+
+
+@pytest.mark.parametrize(
+    ("role", "value", "cause"),
+    [("offsets", -1, "runs from"), ("offsets", 10**6, "runs from"), ("text", 255, "not UTF-8")],
+)
+def test_damaged_text_is_an_error_however_it_is_read(tmp_path, role, value, cause):
+    mmaptool.write(tmp_path / "out", [{"note": "ab"}] * 3)
+    (path,) = (tmp_path / "out/note").glob(f"*.{role}.npy")
+    np.load(path, mmap_mode="r+")[1] = value
+    field = mmaptool.open(tmp_path / "out")["note"]
+    for key in (0, [0], [0], [0] * 100):
+        with pytest.raises(mmaptool.MmaptoolError, match=cause):
+            field[key]
 
 
 def test_after_an_append_an_open_reader_keeps_its_rows(tmp_path, access):

@@ -130,3 +130,13 @@ def test_a_device_other_than_cuda_needs_nothing_of_cuda(chats, monkeypatch):
     """On a Mac, even `torch.cuda.stream(None)` raises."""
     monkeypatch.delattr(torch.cuda, "stream")
     assert next(iter(loader(chats, 2, pad=0, device="meta")))["tokens"].is_meta
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 64])
+def test_padded_batches_are_those_of_pad_sequence(tmp_path, batch_size):
+    random = np.random.default_rng(0)
+    rows = [random.integers(1, 60000, length, np.uint16) for length in random.integers(0, 300, 200) // 20 * 20]
+    mmaptool.write(tmp_path / "out", ({"tokens": row, "id": at} for at, row in enumerate(rows)), shard_rows=90)
+    for batch in loader(mmaptool.open(tmp_path / "out"), batch_size, True, pad=-100):
+        own = [torch.from_numpy(rows[at].astype(np.int64)) for at in batch["id"]]
+        assert torch.equal(batch["tokens"], torch.nn.utils.rnn.pad_sequence(own, True, -100))
