@@ -131,8 +131,8 @@ def explain(
     worded for `host` only if the job `ran_there`.
     """
     place, long_lines = Place(), LongLines()
-    blocks = [log] if isinstance(log, str) else long_lines.shorten(read_blocks(log, path))
-    evidence = _merge(search(place.note_marks(blocks)))
+    blocks = [log.encode(errors="replace")] if isinstance(log, str) else long_lines.shorten(read_blocks(log, path))
+    evidence = _merge(search(blocks, place.note_marks))
     causes = _rank_causes(evidence)
     long_lines.report(path, has_findings=bool(causes))
     for cause in causes:
@@ -206,7 +206,7 @@ def _host_for_fixes(code: Code, host: Host | None, place: Place) -> Host | None:
 
 def possible_causes(text: str) -> list[Code]:
     """Return the causes that a message allows, likeliest first, for a caller that has measured the job."""
-    evidence = _merge(search([text]))
+    evidence = _merge(search([text.encode(errors="replace")]))
     hinted = [code for item in evidence if item.first.weight == Weight.HINT for code in item.first.rule.causes]
     return [cause.code for cause in _rank_causes(evidence)] or hinted
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from mmaptool.machine.system.facts import Allocation, Environment, Limits
 
@@ -24,11 +24,9 @@ class Place:
     def __init__(self) -> None:
         self._unseen = {*_PER_CPU, _RUN}.union(*_MARKS.values())
 
-    def note_marks(self, blocks: Iterable[str]) -> Iterator[str]:
-        """Yield the blocks of a log unchanged, noting the marks in each, so that the log is read only once."""
-        for block in blocks:
-            self._unseen = {mark for mark in self._unseen if mark not in block}
-            yield block
+    def note_marks(self, text: str) -> None:
+        """Note the marks in some of the log's lines."""
+        self._unseen = {mark for mark in self._unseen if mark not in text}
 
     @property
     def environment(self) -> Environment | None:

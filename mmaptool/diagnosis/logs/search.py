@@ -5,16 +5,17 @@ from __future__ import annotations
 import bisect
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from mmaptool.diagnosis.logs.repeats import Repeats
 from mmaptool.diagnosis.logs.rules import RULES
 from mmaptool.diagnosis.logs.sizes import requested_bytes, shm_limit
-from mmaptool.diagnosis.logs.text import split_rows
-from mmaptool.diagnosis.logs.wording import Rule, Weight, Wording, condition, letters, squeeze
+from mmaptool.diagnosis.logs.text import as_text, split_rows
+from mmaptool.diagnosis.logs.wording import Clues, Rule, Weight, Wording, condition, letters, squeeze
 from mmaptool.errors import scrub
 
-_MARGIN = 8000  # characters of the neighbouring blocks, for a traceback or a wrapped message that crosses the cut
+_MARGIN = 8000  # bytes of the neighbouring blocks, for a traceback or a wrapped message that crosses the cut
 _NARROWEST_WRAP = 38
 _WRAPPED_ROWS = 8
 _TRACEBACK_ROWS = 64  # enough for the ranks of one host to interleave
@@ -55,32 +56,26 @@ class Match(NamedTuple):
     is_sharing: bool
 
 
-def search(blocks: Iterable[str]) -> Iterator[Match]:
+def search(blocks: Iterable[bytes], note_lines: Callable[[str], None] = lambda lines: None) -> Iterator[Match]:
     """Yield each known error message in a log, in order, as the evidence from which `explain` ranks causes.
 
     A pattern is tried on a block of the log only if a short clue of it occurs there, so most blocks cost little.
+    `note_lines` is shown an example of every kind of line, so that the log is read only once.
     """
-    before, line = "", 1
-    for block, following in itertools.pairwise(itertools.chain(blocks, [""])):
+    before, line, repeats = b"", 1, Repeats()
+    clues = Clues({wording.clue for rule in RULES for wording in rule.wordings})
+    for block, following in itertools.pairwise(itertools.chain(blocks, [b""])):
         after = following[:_MARGIN]
-        present = _distinct_letters(block + after)
-        candidates = [(rule, wording) for rule in RULES for wording in rule.wordings if wording.clue in present]
-        if candidates:
-            yield from _Page(before, block, after, line).matches(candidates)
-        before, line = block[-_MARGIN:], line + block.count("\n")
-
-
-def _distinct_letters(text: str) -> bytes:
-    """Return the letters of each distinct pair of neighbouring lines, in which to look for the rules' clues.
-
-    Without its numbers, a block of a training log has only a few distinct lines. Pairs keep a wrapped clue whole.
-    """
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    lines, line_letters = text.split("\n"), letters(text).split(b"\n")
-    index_of_pair = dict(zip(itertools.pairwise([*line_letters, b""]), itertools.count()))
-    kept = sorted({index + step for index in index_of_pair.values() for step in (0, 1)} - {len(lines)})
-    rows = split_rows("\n".join(lines[index] for index in kept), 1)
-    return letters("".join(row.text for row in rows))
+        new_lines = as_text(repeats.new_lines(block + after))
+        note_lines(new_lines)
+        present = letters("".join(row.text for row in split_rows(new_lines, 1)))
+        found = clues.found_in(present)
+        if found:
+            candidates = [(rule, wording) for rule in RULES for wording in rule.wordings if wording.clue in found]
+            yield from _Page(as_text(before), as_text(block), as_text(after), line).matches(candidates)
+        else:
+            repeats.note_harmless()
+        before, line = block[-_MARGIN:], line + block.count(b"\n")
 
 
 def _outranks(earlier: Rule, later: Rule) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import itertools
 import json
 import re
 import warnings
@@ -51,41 +52,54 @@ class LogRow(NamedTuple):
     rank: str
 
 
-def read_blocks(stream: io.BufferedReader, path: str | None) -> Iterator[str]:
-    """Yield a log as plain text, a block at a time, so that one of any size is searched in constant memory.
+def read_blocks(stream: io.BufferedReader, path: str | None) -> Iterator[bytes]:
+    """Yield a log as UTF-8, a block at a time, so that one of any size is searched in constant memory.
 
-    It is decompressed and decoded, colour codes are removed, and cuts are at line ends where there are any.
+    It is decompressed, the NULs that a crash leaves are removed, and cuts are at line ends where there are any.
     """
-    decoder, pending = None, ""
-    for data in _read_bytes(stream, path):
-        decoder = decoder or codecs.getincrementaldecoder(encoding_of(data))(errors="replace")
-        pending += decoder.decode(data).removeprefix("\ufeff")
+    bytes(8 * _BLOCK)  # Once glibc has freed so much at once, it reuses each block's pages, and does not return them.
+    chunks, pending = _read_bytes(stream, path), b""
+    first = next(chunks, b"")
+    chunks, encoding = itertools.chain([first], chunks), encoding_of(first)
+    if not encoding.startswith("utf-8"):
+        chunks = map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
+    for data in chunks:
+        pending += data.removeprefix(codecs.BOM_UTF8)
         if len(pending) >= _BLOCK:
-            cut = max(pending.rfind("\n"), pending.rfind("\r")) + 1 or len(pending)
-            yield _without_escapes(pending[:cut])
+            cut = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1 or len(pending)
+            yield _without_nuls(pending[:cut])
             pending = pending[cut:]
-    yield _without_escapes(pending)
+    yield _without_nuls(pending)
+
+
+def _without_nuls(block: bytes) -> bytes:
+    return block.translate(None, b"\0") if b"\0" in block else block
+
+
+def as_text(block: bytes) -> str:
+    """Return part of a log as plain text, without colour codes. It is slow, so only what may hold an error is given."""
+    return _without_escapes(block.decode(errors="replace"))
 
 
 class LongLines:
     """Searching a line takes far longer than searching as many short ones, so only the ends of an enormous one are."""
 
     def __init__(self) -> None:
-        self._passed_over = 0  # characters
+        self._passed_over = 0  # bytes
 
-    def shorten(self, blocks: Iterable[str]) -> Iterator[str]:
+    def shorten(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
         """Yield a log's blocks, without the middle of any enormous line, which would take too long to search."""
         unbroken = 0
-        last: deque[str] = deque()
+        last: deque[bytes] = deque()
         for block in filter(None, blocks):
-            unbroken = 0 if block.endswith(("\n", "\r")) else unbroken + 1
+            unbroken = 0 if block.endswith((b"\n", b"\r")) else unbroken + 1
             last.append(block)
             if unbroken <= _LINE_END_BLOCKS:
                 yield from last
                 last.clear()
             elif len(last) > _LINE_END_BLOCKS:
                 middle = last.popleft()
-                if " " in middle:  # Without words, as in a notebook's encoded image, there is no message to miss.
+                if b" " in middle:  # Without words, as in a notebook's encoded image, there is no message to miss.
                     self._passed_over += len(middle)
         yield from last
 
@@ -117,6 +131,7 @@ def _read_bytes(file: io.BufferedReader, path: str | None) -> Iterator[bytes]:
 
 
 def _without_escapes(text: str) -> str:
+    """Return text without colour and cursor codes."""
     return _ESCAPE.sub("", text) if any(escape in text for escape in _ESCAPES) else text
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -22,7 +22,8 @@ from mmaptool.findings import Code
 
 _BETWEEN_DIGITS = re.compile(r"(?<=\d)\s+(?=\d)")
 _SYMBOLS = dict.fromkeys(" _", r"[\W_]{0,4}?") | {"#": r"\d[\d ]{0,24}", "*": r".{0,200}?"}
-_NOT_LETTERS = bytes(byte for byte in range(128) if not chr(byte).isalpha() and byte != ord("\n"))
+_GROUP = 4  # the bytes of an unsigned int
+NOT_LETTERS = bytes(byte for byte in range(128) if not chr(byte).isalpha() and byte != ord("\n"))
 
 
 def squeeze(text: str) -> str:
@@ -37,7 +38,7 @@ def condition(pattern: str) -> re.Pattern[str]:
 
 def letters(text: str) -> bytes:
     """Return only the letters and line ends of the text, in lower case."""
-    return text.lower().encode(errors="ignore").translate(None, _NOT_LETTERS)
+    return text.lower().encode(errors="ignore").translate(None, NOT_LETTERS)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,29 @@ class Wording:
     def clue(self) -> bytes:
         """Return a run of letters that every match contains, short enough to span at most two rows."""
         return max(map(letters, self.text.split("*")), key=len)[:24]
+
+
+class Clues:
+    """Clues finds which of many runs of letters a text contains, without searching it once for each.
+
+    The text is cut into groups of four letters. A clue of seven or more holds a whole group, wherever it lies.
+    """
+
+    def __init__(self, clues: Collection[bytes]) -> None:
+        self._short = {clue for clue in clues if len(clue) < 2 * _GROUP - 1}
+        self._by_group: dict[int, set[bytes]] = {}
+        for clue, start in itertools.product(set(clues) - self._short, range(_GROUP)):
+            self._by_group.setdefault(_groups(clue[start:])[0], set()).add(clue)
+
+    def found_in(self, text: bytes) -> set[bytes]:
+        """Return the clues that occur in some letters."""
+        possible = self._short.union(*map(self._by_group.__getitem__, self._by_group.keys() & _groups(text)))
+        return set(filter(text.__contains__, possible))
+
+
+def _groups(text: bytes) -> memoryview:
+    """Return each whole group of four letters as one number."""
+    return memoryview(text)[: len(text) // _GROUP * _GROUP].cast("I")
 
 
 def expand(template: str) -> Iterator[Wording]:
