@@ -16,7 +16,8 @@ from mmaptool.schema.assembly import EMPTY_LIST, JsonList
 from mmaptool.schema.rows import Value
 from mmaptool.units import bfloat16
 
-_EXACT_IN_FLOAT64 = 2**53
+_INT64 = np.dtype(np.int64)
+EXACT_IN_FLOAT64 = 2**53
 _HINT = "a sample is an array, tensor, number, list of numbers or of str, str or bytes, or a dict of those"
 
 
@@ -43,17 +44,28 @@ def iterate_samples(samples: object, where: str) -> Iterator[object]:
 
 def as_sample(item: Any, where: str) -> Sample:
     """Return an object as a sample. Its values are copied, since a generator may fill the same buffer again."""
+    item = as_dict(item)
+    damage = key_error(item, where)
+    return Sample(
+        where, 0, {} if damage else {name: as_member(value, name, where) for name, value in item.items()}, damage
+    )
+
+
+def as_dict(item: Any) -> dict[Any, Any]:
+    """Return a sample's values by their fields, in a new dict. A bare value is the field `text` or `data`."""
     if isinstance(item, tuple) and hasattr(item, "_asdict"):
         item = item._asdict()
-    if not isinstance(item, Mapping):
-        item = {"text" if isinstance(item, str) else "data": item}
-    if not item or not all(isinstance(name, str) and name for name in item):
-        cause = f"{where}: expected the names of fields, found the keys {list(item)}"
-        return Sample(where, 0, {}, InputError(cause, "use strings as keys"))
-    return Sample(where, 0, {name: _member(value, name, where) for name, value in item.items()})
+    return dict(item.items()) if isinstance(item, Mapping) else {"text" if isinstance(item, str) else "data": item}
 
 
-def _member(value: object, name: str, where: str) -> Value | Pending:
+def key_error(item: Mapping[Any, Any], where: str) -> InputError | None:
+    """Return the error for a sample that has no keys, or one that cannot name a field. Otherwise return None."""
+    if item and all(isinstance(name, str) and name for name in item):
+        return None
+    return InputError(f"{where}: expected the names of fields, found the keys {list(item)}", "use strings as keys")
+
+
+def as_member(value: object, name: str, where: str) -> Value | Pending:
     """Return a value as a sample's member. One that cannot be stored raises only if its field is kept."""
     try:
         return _as_value(value)
@@ -70,7 +82,7 @@ def _as_value(value: Any) -> Value:
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if isinstance(value, list | tuple):
-        is_of_strings = value and all(isinstance(item, str) for item in value)
+        is_of_strings = value and isinstance(value[0], str) and all(isinstance(item, str) for item in value)
         return JsonList(_as_value(json.dumps(value, ensure_ascii=False))) if is_of_strings else _from_list(value)
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
@@ -112,9 +124,11 @@ def _from_list(items: list[Any] | tuple[Any, ...]) -> NDArray[Any]:
         raise ValueError(
             f"the items of a {type(items).__name__} differ in shape: give each a name, in a dict"
         ) from None
+    if array.dtype is _INT64:
+        return array
     if array.dtype.kind in "OSU":
         raise TypeError(f"a {type(items).__name__} can hold only numbers of up to 64 bits")
-    if array.dtype == np.float64 and (np.abs(array) >= _EXACT_IN_FLOAT64).any():
+    if array.dtype == np.float64 and (np.abs(array) >= EXACT_IN_FLOAT64).any():
         return _with_exact_integers(np.array(items, object), array)
     return _with_numpy_dtype(array)
 

@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 from mmaptool.errors import InputError
 from mmaptool.inputs.intake import Intake
 from mmaptool.inputs.options import ReadOptions
-from mmaptool.inputs.reader import Block, Format, Input, Outline, Piece, Reader, Sample
-from mmaptool.inputs.records import in_groups
-from mmaptool.inputs.samples.objects import as_sample, iterate_samples
-from mmaptool.schema.assembly import collate
+from mmaptool.inputs.reader import Block, Format, Input, Outline, Piece, Reader
+from mmaptool.inputs.samples.gathering import gather
+from mmaptool.inputs.samples.objects import iterate_samples
 from mmaptool.schema.rows import Records, Request, Typed
 from mmaptool.schema.widening import ColumnType
 from mmaptool.store.columns import Ragged
@@ -43,8 +42,7 @@ def sample_intake(samples: Iterable[Any], options: ReadOptions, folder: Path) ->
     """
     intake = Intake([Input(str(folder / "samples"), Format("samples", "samples.spool"), 0)], options)
     assert isinstance(intake.first_reader, SpoolReader)
-    items = enumerate(iterate_samples(samples, "samples"))
-    intake.first_reader.samples = (as_sample(item, f"sample {row}") for row, item in items)
+    intake.first_reader.samples = iterate_samples(samples, "samples")
     return intake
 
 
@@ -52,7 +50,7 @@ class SpoolReader(Reader):
     """A SpoolReader gives the samples of an iterable as one piece, whose `detail` lists its chunks."""
 
     has_headers = True
-    samples: Iterator[Sample]
+    samples: Iterator[object]
 
     @staticmethod
     def files(path: str) -> list[str]:
@@ -68,19 +66,14 @@ class SpoolReader(Reader):
         types: dict[str, ColumnType] = {}
         rows = 0
         with open(item.path, "wb") as file:
-            for samples in in_groups(self.samples, lambda sample: sample.weight):
-                names = list(types)
-                if not names and not samples[0].damage:  # the first sample decides the fields
-                    names = list(request.among(list(samples[0].members)))
-                values = [
-                    sample.load(names, only=self.options.takes_all, hint=self.incomplete_hint) for sample in samples
-                ]
-                columns = collate(values, [sample.where for sample in samples], types, {})
+            for samples in gather(self.samples):
+                names = list(types) or request.among(samples.first_names())  # The first sample decides the fields.
+                columns = samples.columns(names, types, only=self.options.takes_all, hint=self.incomplete_hint)
                 start = file.tell()
                 types = {name: column.type for name, column in columns.items()}
                 segments = {name: _write(file, column.values) for name, column in columns.items()}
-                chunks.append(_Chunk(rows, len(samples), file.tell() - start, types, segments))
-                rows += len(samples)
+                chunks.append(_Chunk(rows, len(samples.rows), file.tell() - start, types, segments))
+                rows += len(samples.rows)
         if not chunks:
             raise InputError("there are no samples", "a generator can be used only once: has it been read before?")
         return Outline([Piece(item, sum(chunk.size for chunk in chunks), rows, detail=chunks)], types)

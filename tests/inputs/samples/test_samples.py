@@ -82,6 +82,41 @@ def test_a_buffer_that_is_filled_again_is_copied(written):
     assert written(np.add(buffer, 1, out=buffer) for _ in range(5))["data"][:, 0].tolist() == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[1, 2], [3], []],
+        [[1, 2], [3, 4.5], [5, 6]],
+        [[0.5, 2], [3, 4]],
+        [[1, True], [2, 3]],
+        [np.float32(0.5), np.float32(2)],
+        [1, 2, 0.5],
+        [True, False],
+        [np.arange(6).reshape(2, 3).T, np.arange(6).reshape(3, 2)],
+        [np.ones((1, 2), ">i2"), np.ones((3, 2), ">i2")],
+    ],
+)
+def test_values_keep_numpys_own_type_and_order(written, values):
+    stored = written({"x": value} for value in values * 20)["x"]
+    assert [row.tolist() for row in stored] == [np.asarray(value).tolist() for value in values * 20]
+    assert stored.dtype == np.result_type(*(np.asarray(value) for value in values if np.size(value)))
+
+
+def test_a_dict_and_a_list_that_are_filled_again_are_copied(written):
+    def samples():
+        sample = {"ids": []}
+        for number in range(3):
+            sample["ids"].append(number)
+            sample["number"] = number
+            yield sample
+
+    assert [(row["number"], row["ids"].tolist()) for row in written(samples())] == [
+        (0, [0]),
+        (1, [0, 1]),
+        (2, [0, 1, 2]),
+    ]
+
+
 def test_lists_of_strings_become_json(written):
     assert written([{"tags": []}, {"tags": ["é", "b"]}])["tags"][:] == ["[]", '["é", "b"]']
 
