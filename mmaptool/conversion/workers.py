@@ -235,15 +235,17 @@ def _glibc() -> Any:
     return libc if hasattr(libc, "malloc_trim") else None
 
 
-def tune_heap() -> None:
+def tune_heap(*, tokenizes: bool = False) -> None:
     """Make glibc keep a few batches for reuse and nothing larger. Call it in our own process, before any thread.
 
     Left alone, each thread's heap keeps the most that it ever held, or else returns a batch's pages and at once faults
-    them in again.
+    them in again. So threads share heaps, unless the conversion `tokenizes`: a tokenizer allocates for every word, and
+    its threads would spend most of their time waiting for one another.
     """
     libc = _glibc()
     if libc:
-        libc.mallopt(_M_ARENA_MAX, max(1, usable_cores() // 2))
+        if not tokenizes:
+            libc.mallopt(_M_ARENA_MAX, max(1, usable_cores() // 2))
         libc.mallopt(_M_MMAP_THRESHOLD, 6 * MiB)
         libc.mallopt(_M_TRIM_THRESHOLD, 16 * MiB)
 

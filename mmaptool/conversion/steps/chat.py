@@ -79,7 +79,7 @@ def _column_names(intake: Intake, survey: Survey, lessons: Lessons) -> Sequence[
     In JSON, only late rows may have a `system` or `tools`, so all are read. Raise if only a later file has such a
     column, which would otherwise be dropped in silence.
     """
-    everything = replace(intake.options, field=("*:text",), drop=(), fill="")
+    everything = replace(intake.options, field=("*",), drop=(), fill="")
     columns = Columns(intake.with_options(everything), survey, lessons)
     if not columns.inquiry.is_complete:
         columns.surveyed_profile()

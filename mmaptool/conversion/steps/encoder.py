@@ -126,8 +126,7 @@ class Encoder:
 
     def encode(self, texts: Sequence[str]) -> Ragged:
         """Return a row of bare ids for each text, in the dtype that `join` gives."""
-        ids = self.tokenizer.encode(texts)
-        return Ragged(ids.values.astype(self._id_dtype), ids.offsets)
+        return self.tokenizer.encode(texts, self._id_dtype)
 
     def join(self, ids: Sequence[NDArray[Any]]) -> NDArray[Any]:
         """Join runs of ids in the narrowest dtype that holds the whole vocabulary, so the cast needs no check."""

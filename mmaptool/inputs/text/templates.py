@@ -9,15 +9,17 @@ A turn is what TRL trains on: all that follows the prompt for generation, up to 
 from __future__ import annotations
 
 import datetime
+import functools
 import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from mmaptool.errors import InputError, UsageError, require
 from mmaptool.inputs.text.model_files import CONFIG_NAME, ModelFiles
+from mmaptool.inputs.text.outlines import Outline, slot
 from mmaptool.inputs.text.tokenizer import Tokenizer
 from mmaptool.store.checksum import checksum_bytes
 
@@ -27,6 +29,9 @@ Variables = Mapping[str, Any]  # what a template is given besides the messages, 
 _MARKER = "Xq7mmaptool7qX"  # letters and digits, which no filter of a template escapes or trims
 _MARKED: Message = {"role": "assistant", "content": _MARKER}
 _CLOSING_LENGTH = 200  # characters, more than any template puts after a turn
+_PLAIN_ROLES = frozenset(("system", "user", "assistant"))
+_NO_VARIABLES: Variables = {"tools": None}
+_OUTLINES_KEPT = 256
 _QUESTION: Message = {"role": "user", "content": "Hello"}
 # transformers' own tags, which mark turns for it in a few templates, and not always with their end tokens.
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
@@ -59,6 +64,8 @@ class ChatTemplate:
         environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
         try:
             self._compiled = {name: environment.from_string(_untagged(source)) for name, source in sources.items()}
+            for template in self._compiled.values():
+                template.globals = dict(template.globals)  # Each render copies them, which is slow for a ChainMap.
             self._wants_parts = False
             self._wants_parts = not self._shows_plain_text()
             asked, prompted = self._render([_QUESTION], {}), self._render([_QUESTION], {}, prompt=True)
@@ -70,6 +77,7 @@ class ChatTemplate:
         question_end = len(_shared_start(asked, prompted))
         self._header = _shared_start(prompted, answered, continued)[question_end:]
         self._learn_closing(tokenizer.added_tokens(), answered, continued)
+        self._outline_for = functools.lru_cache(_OUTLINES_KEPT)(self._learn_outline)
 
     def _shows_plain_text(self) -> bool:
         """Return whether content may be a string. A template for images too may want a list of parts in its place."""
@@ -97,7 +105,7 @@ class ChatTemplate:
         if answered.count(_MARKER) != 1 or not closing:
             raise UsageError(
                 f"{self._name} does not give the assistant's words once and then a special token, "
-                "so where a turn ends cannot be worked out",
+                "so mmaptool cannot tell where a turn ends",
                 _OWN_TEMPLATE,
             )
         self.end_token: str = closing[2] or closing[1]
@@ -110,19 +118,71 @@ class ChatTemplate:
         Those ranges become the mask of the tokens that are trained on.
         """
         text = self._render(messages, variables)
+        turns = self._turns_by_outline(text, messages, wanted) if variables == _NO_VARIABLES else None
+        return text, turns or self._find_turns(text, messages, variables, wanted)
+
+    def _turns_by_outline(
+        self, text: str, messages: Sequence[Message], wanted: Sequence[int]
+    ) -> list[tuple[int, int]] | None:
+        """Return the turns of a plain conversation whose text is the usual outline with its words, and otherwise None.
+
+        It saves rendering the conversation twice more for each turn.
+        """
+        roles, words = tuple([each["role"] for each in messages]), [each.get("content") for each in messages]
+        is_plain = set(map(len, messages)) == {2} and set(map(type, words)) == {str} and _PLAIN_ROLES.issuperset(roles)
+        known = self._outline_for(roles, tuple(wanted)) if is_plain else None
+        edges = known and known[0].edges(text, cast(list[str], words))
+        if not known or not edges:
+            return None
+        turns, stop = [], 0
+        for number, lead in zip(wanted, known[1], strict=True):
+            earliest, start = stop, edges[2 * number] - lead
+            closing = self._closing.match(text, edges[2 * number + 1])
+            stop = closing.end() if closing else edges[2 * number + 1]
+            if not (earliest <= start < stop and (closing or stop == len(text))):
+                return None
+            turns.append((start, stop))
+        return turns
+
+    def _learn_outline(self, roles: Sequence[str], wanted: Sequence[int]) -> tuple[Outline, list[int]] | None:
+        """Return the outline of conversations with these roles, and how far before its words each wanted turn starts.
+
+        Return None if there is none, or if where a turn starts could depend on the words.
+        """
+        words = list(map(slot, range(len(roles))))
+        messages = [{"role": role, "content": own} for role, own in zip(roles, words, strict=True)]
+        try:
+            text = self._render(messages, _NO_VARIABLES)
+            turns = self._find_turns(text, messages, _NO_VARIABLES, wanted)
+            prompts = [
+                self._render(messages[:number], _NO_VARIABLES, prompt=True) for number in wanted if self._prompts
+            ]
+        except InputError:
+            return None
+        outline = Outline.of(text, len(roles))
+        if not outline or not all(map(text.startswith, prompts)):
+            return None
+        leads = {number: text.index(words[number]) - start for number, (start, _) in zip(wanted, turns, strict=True)}
+        is_fixed = all(0 <= lead <= len(outline.between[number]) for number, lead in leads.items())
+        return (outline, list(leads.values())) if is_fixed else None
+
+    def _find_turns(
+        self, text: str, messages: Sequence[Message], variables: Variables, wanted: Sequence[int]
+    ) -> list[tuple[int, int]]:
+        """Return where each wanted message lies in the rendered `text` of any conversation, or raise."""
         turns: list[tuple[int, int]] = []
         for number in wanted:
             turn = self._find_turn(text, messages, variables, number, turns[-1][1] if turns else 0)
             if turn is None:
                 raise InputError(
-                    f"where {self._name} puts message {number + 1} cannot be worked out, and so neither can the mask",
+                    f"there is no loss mask, since it is unclear where {self._name} puts message {number + 1}",
                     _OWN_TEMPLATE_OR_SKIP,
                 )
             if not all(name in text[slice(*turn)] for name in _called_names(messages[number])):
                 cause = f"{self._name} leaves out a tool call of message {number + 1}"
                 raise InputError(cause, _OWN_TEMPLATE_OR_SKIP)
             turns.append(turn)
-        return text, turns
+        return turns
 
     def _find_turn(
         self, text: str, messages: Sequence[Message], variables: Variables, number: int, earliest: int

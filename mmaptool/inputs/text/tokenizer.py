@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import functools
+import operator
 import os
 import re
 import weakref
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mmaptool.errors import UsageError, require
 from mmaptool.inputs.text.frames import Frame
@@ -101,7 +103,7 @@ class Tokenizer:
             start = place + len(own)
         frame = Frame((*around, tuple(ids[start:])), (*types, *type_ids[start:]))
         if start > len(ids) or frame.size != len(added):
-            cause = f"where {self.name} puts its special tokens cannot be worked out"
+            cause = f"it is unclear where {self.name} puts its special tokens"
             raise UsageError(cause, "give --no-special-tokens")
         return frame
 
@@ -110,17 +112,18 @@ class Tokenizer:
         added = self._encoder.added_tokens if self._is_compiled else self._encoder.get_added_tokens_decoder()
         return [token.content for token in added.values()]
 
-    def encode(self, texts: Sequence[str]) -> Ragged:
+    def encode(self, texts: Sequence[str], dtype: DTypeLike = np.uint32) -> Ragged:
         """Return a row of ids for each text. The batch methods are used, since in 0.x only they release the GIL."""
         encode = getattr(self._encoder, "encode_batch_fast", self._encoder.encode_batch)
         encodings = encode(texts, add_special_tokens=False)
         offsets = offsets_of(list(map(len, encodings)))
         if self._is_compiled:
-            return Ragged(np.concatenate([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]), offsets)
+            rows = list(map(np.from_dlpack, map(operator.attrgetter("ids_dlpack"), encodings)))
+            return Ragged(np.concatenate(rows, dtype=dtype, casting="unsafe"), offsets)
         ids = array.array("I")
         for encoding in encodings:
             ids.fromlist(encoding.ids)
-        return Ragged(np.asarray(ids), offsets)
+        return Ragged(np.asarray(ids, dtype), offsets)
 
 
 def _build(library: Any, content: str) -> Any:

@@ -20,6 +20,13 @@ HAS_TRANSFORMERS = bool(importlib.util.find_spec("transformers"))
 SCALE = 1 if HAS_TRANSFORMERS else 8  # tokenizers 1.x is so much faster that it needs larger inputs
 MAX_LENGTH = 64
 BATCH_CHARACTERS = 2**21
+SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"  # SmolLM2's, if a conversation has none
+MARKED_TEMPLATE = (
+    "{% if messages[0]['role'] != 'system' %}<|im_start|>system\n" + SYSTEM + "<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{% if m['role'] == 'assistant' %}"
+    "{% generation %}{{ m['content'] }}<|im_end|>\n{% endgeneration %}"
+    "{% else %}{{ m['content'] }}<|im_end|>\n{% endif %}{% endfor %}"
+)
 
 
 def model_folder(source, model):
@@ -137,9 +144,8 @@ def in_batches(items, size):
 
 def as_chatml(source):
     """Yield batches of conversations as SmolLM2's template spells them, without running that template."""
-    system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
     for rows in in_batches(read_rows(source), 1000):
-        whole = ([{"role": "system", "content": system}, *row["messages"]] for row in rows)
+        whole = ([{"role": "system", "content": SYSTEM}, *row["messages"]] for row in rows)
         yield ["".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in each) for each in whole]
 
 
@@ -180,6 +186,23 @@ def transformers_chat(source, output, columns=("messages",)):
         sync(output)
 
 
+def transformers_masks(source, output):
+    """Write the ids and the assistant's mask, as --chat does. That needs a template in which the turns are marked."""
+    from transformers import PreTrainedTokenizerFast
+
+    folder = model_folder(source, SMOLLM)
+    with timed(), open(output, "wb") as ids, open(output.with_name("masks"), "wb") as masks:
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        for rows in in_batches(read_rows(source), 1000):
+            options = {"chat_template": MARKED_TEMPLATE, "return_assistant_tokens_mask": True}
+            found = tokenizer.apply_chat_template([row["messages"] for row in rows], **options)
+            ids.write(np.fromiter(itertools.chain.from_iterable(found["input_ids"]), "uint16"))
+            masks.write(np.fromiter(itertools.chain.from_iterable(found["assistant_masks"]), bool))
+        ids.flush()
+        masks.flush()
+        sync(output.parent)
+
+
 def datasets_map(source, output, processes):
     """Tokenize pairs as transformers' examples do. With one process, the tokenizer's own threads use every core."""
     import datasets
@@ -206,6 +229,9 @@ def same_ids(ours, theirs, names=("tokens",)):
     dataset = mmaptool.open(ours)
     rows = zip(*(dataset[name][:] for name in names), strict=True)
     np.testing.assert_array_equal(np.concatenate([ids for row in rows for ids in row]), np.fromfile(theirs, "uint16"))
+    if theirs.with_name("masks").exists():
+        masks = np.concatenate(list(dataset["loss_mask"][:]))
+        np.testing.assert_array_equal(masks, np.fromfile(theirs.with_name("masks"), bool))
 
 
 def same_pairs(ours, theirs):
@@ -225,6 +251,7 @@ def if_installed(peers):
 
 GPT2_ALONE = {"the tokenizer alone": functools.partial(tokenizer_alone, model=GPT2, end=(50256,))}
 CHAT_ALONE = {"the tokenizer alone": functools.partial(tokenizer_alone, model=SMOLLM, batches=as_chatml)}
+CHAT_PEERS = if_installed({"transformers": transformers_masks, "transformers, with no mask": transformers_chat})
 BOTH_ANSWERS = "chosen", "rejected"
 CASES = {
     "short": Case(
@@ -262,7 +289,7 @@ CASES = {
         chats,
         (200, 10_000 if HAS_TRANSFORMERS else 20_000),
         **tokenizing(SMOLLM, chat=True),
-        peers=if_installed({"transformers": transformers_chat}) | CHAT_ALONE,
+        peers=CHAT_PEERS | CHAT_ALONE,
         check=same_ids,
         scales=True,
     ),
@@ -271,7 +298,7 @@ CASES = {
         preferences,
         (100, 8_000),
         **tokenizing(SMOLLM, chat=True, field=[f"{name}:tokens" for name in BOTH_ANSWERS]),
-        peers=if_installed({"transformers": functools.partial(transformers_chat, columns=BOTH_ANSWERS)}),
+        peers=if_installed({"transformers, with no mask": functools.partial(transformers_chat, columns=BOTH_ANSWERS)}),
         check=functools.partial(same_ids, names=BOTH_ANSWERS),
     ),
 }
@@ -289,7 +316,7 @@ HELD_OUT = {
         long_chats,
         (40, 3_000),
         **tokenizing(SMOLLM, chat=True),
-        peers=if_installed({"transformers": transformers_chat}),
+        peers=CHAT_PEERS,
         check=same_ids,
     ),
 }

@@ -2,6 +2,7 @@ import copy
 import importlib.resources
 import itertools
 import json
+import random
 import re
 
 import pyarrow as pa
@@ -156,6 +157,21 @@ def test_a_turn_runs_to_where_the_model_stops(convert, template, expected):
     assert convert([{"messages": conversation(*"1234")}], template) == [expected]
 
 
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_key_that_the_template_ignores_changes_no_mask(convert, template):
+    """The turns of plain messages are found by a quicker way, which any further key rules out."""
+    generator = random.Random(0)
+    pieces = ["cat", " ", "\n", "</s>", "<said>", "<s>assistant\n", "<think>a</think>", "世"]
+    chats = [
+        conversation(*("".join(generator.choices(pieces, k=generator.randrange(4))) for _ in range(turns)))
+        for turns in generator.choices([2, 3, 4, 6], k=60)
+    ]
+    plain = [{"messages": chat} for chat in chats]
+    weighted = [{"messages": [{**message, "weight": 1} for message in chat]} for chat in chats]
+    rows = convert(plain, template, skip_bad=True)
+    assert len(rows) > 40 and rows == convert(weighted, template, skip_bad=True)
+
+
 def test_turns_in_a_prompt_or_of_no_weight_are_not_trained_on(convert):
     *prompt, answer = conversation(*"1234")
     expected = ["<s>user\n1</s>\n<s>assistant\n2</s>\n<s>user\n3</s>\n<s>assistant\n«4</s>\n»"]
@@ -245,10 +261,10 @@ def test_tools_and_their_calls_are_rendered_as_they_were_written(convert):
     [
         ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", "where a turn ends"),
         ("{% for m in messages %}{{ m.content | upper }}</s>{% endfor %}", "where a turn ends"),
-        ("{% for m in messages | reverse %}{{ m.content }}</s>{% endfor %}", "line 2: where .* message 5"),
+        ("{% for m in messages | reverse %}{{ m.content }}</s>{% endfor %}", "line 2: .* where .* message 5"),
         (
             "{% for m in messages %}{{ m.content | length }} {{ m.content }}</s>{% endfor %}",
-            "line 2: where .* message 3",
+            "line 2: .* where .* message 3",
         ),
         ("{{ messages.__class__.__mro__ }}", "cannot be used.*unsafe"),
         ("{% for %}", "cannot be used"),
