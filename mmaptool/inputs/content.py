@@ -157,6 +157,8 @@ class Stream(io.BufferedIOBase):
         return True
 
     def read(self, size: int | None = -1) -> bytes:
+        if not self.compression:
+            return self._file.read(size)
         if size is None or size < 0:
             return self._reporting_damage(self._content.read)
         return self._reporting_damage(self._content.read, size)

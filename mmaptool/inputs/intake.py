@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mmaptool.errors import DamagedError, InputError
 from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
-from mmaptool.inputs.reader import BATCH_BYTES, Input, Outline, Piece, Reader, WholeFileReader
+from mmaptool.inputs.reader import BATCH_BYTES, Format, Input, Outline, Piece, Reader, WholeFileReader
 from mmaptool.inputs.source import Memory, Part, Survey
 from mmaptool.schema.rows import Request
 from mmaptool.schema.widening import ColumnType
@@ -87,7 +87,11 @@ class Intake:
         self.inputs = compact(item for item in inputs if not item.error) if self._unreadable else inputs
         if not self.inputs:
             raise next(item.error for item in inputs if item.error)
-        formats = {item.format.name: item.format for item in self.inputs}
+        formats: dict[str, Format] = {}
+        total_bytes = 0
+        for item in self.inputs:
+            formats[item.format.name] = item.format
+            total_bytes += item.size or BATCH_BYTES
         classes = {name: each.reader for name, each in formats.items()}
         if len({each.family or name for name, each in classes.items()}) > 1:
             raise _mixture_error(self.inputs)
@@ -98,7 +102,7 @@ class Intake:
         self.first_reader = self.reader(self.inputs[0])  # It speaks for all, since they are of one family.
 
         # Tiny local files are nearly all Python's work, and threads that take turns at it only slow each other.
-        are_tiny = sum(item.size or BATCH_BYTES for item in self.inputs) < TINY_BYTES * len(self.inputs)
+        are_tiny = total_bytes < TINY_BYTES * len(self.inputs)
         is_quick = self.first_reader.has_headers or isinstance(self.first_reader, WholeFileReader)
         self.storage = fs.storage_of(self.inputs[0].path)
         self.is_read_in_turn = are_tiny and is_quick and self.storage.is_local

@@ -11,6 +11,7 @@ import functools
 import io
 import itertools
 import json
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -44,6 +45,7 @@ from mmaptool.units import format_count
 
 _FIRST_FILES = 256  # that tell the two layouts apart
 _KEY = "__key__"
+_SAMPLE_OF = operator.attrgetter("folder", "stem")
 _DECODERS: tuple[type[Decoder], ...] = (ImageDecoder, AudioDecoder)
 _TEXT_SUFFIXES = ("txt", "text", "transcript", "caption")
 _JSON_SUFFIXES = ("json", "jsn")
@@ -70,6 +72,7 @@ class ArchiveReader(Reader):
         self._images = ImageDecoder(options)
         self._decoders = {ImageDecoder: self._images, AudioDecoder: AudioDecoder(options)}
         self.base_memory = TABLE_MEMORY if options.labels else 0
+        self._keeps_key = any(_KEY in argument for argument in options.field)
         self._archives = self.among
         if options.labels:  # An archive is an input once for each split that it has rows of.
             self._archives = list({item.path: item for item in self.among}.values())
@@ -261,8 +264,8 @@ class ArchiveReader(Reader):
     def _grouped_samples(self, item: Input, files: Iterable[Packed], request: Request) -> Iterator[Sample]:
         """Yield a WebDataset's samples: each run of adjacent files that share a name, such as 1.jpg and 1.cls."""
         with_suffix = (packed for packed in files if packed.suffix)  # as in WebDataset, the rest belong to no sample
-        for stem_path, group in itertools.groupby(with_suffix, lambda packed: (*packed.folder, packed.stem)):
-            yield self._sample(item, "/".join(stem_path), group, request)
+        for (folder, stem), group in itertools.groupby(with_suffix, _SAMPLE_OF):
+            yield self._sample(item, "/".join((*folder, stem)), group, request)
 
     def _sample(self, item: Input, key: str, files: Iterable[Packed], request: Request) -> Sample:
         """Read the files of one WebDataset sample, such as 1.jpg and 1.cls, into a value for each suffix.
@@ -270,7 +273,7 @@ class ArchiveReader(Reader):
         The bytes are read now, since a tar can only be read in order, but are decoded later.
         """
         members: Members = {}
-        if any(_KEY in argument for argument in self.options.field):
+        if self._keeps_key:
             members[_KEY] = key
         images: dict[str, Encoded] = {}
         size, damage = 0, None
@@ -337,6 +340,7 @@ def _is_numbered(suffix: str, suffixes: Counter[str]) -> bool:
     return suffixes[suffix] == 1 and any(map(str.isdigit, suffix.rpartition(".")[0]))
 
 
+@functools.lru_cache
 def _media_decoder(suffix: str) -> type[Decoder] | None:
     """Return the decoder for a lower-case suffix such as `jpg` or `seg.png`, or None if it is not media."""
     last = f".{suffix.rpartition('.')[2]}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import math
 import re
 import tempfile
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import InputError, UsageError, require
+from mmaptool.files import fs
 from mmaptool.inputs.content import is_prose
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import BATCH_BYTES, Description, Input, Pending, Probe
@@ -21,17 +23,19 @@ from mmaptool.inputs.registry import AUDIO_MAGIC, AUDIO_SUFFIXES
 from mmaptool.inputs.samples.decoder import Decoder, Members
 from mmaptool.inputs.samples.encoded import Encoded
 from mmaptool.inputs.samples.loose import MediaReader
+from mmaptool.inputs.samples.plain_sound import HEADER_BYTES, SoundHeader, plain_header, wav_samples
 from mmaptool.inputs.samples.rates import RATE, rate_conventions
 from mmaptool.inputs.samples.sound_form import FLOAT32, INT16, SoundForm
 from mmaptool.inputs.samples.sound_headers import whole_recording
 from mmaptool.schema.rows import Request
 from mmaptool.shell import quoted
 from mmaptool.store.schema import FieldSpec
-from mmaptool.units import MiB
+from mmaptool.units import KiB, MiB
 
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")  # sign enough in a column of media
 _LOUDEST = 2  # A file of floats that goes beyond this is on another scale, and has not merely overshot.
 _IN_MEMORY_BYTES = 16 * MiB  # a longer recording is decoded to a temporary file: an hour of stereo takes 1.2 GiB
+_SHORT_BYTES = 64 * KiB
 _UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's count for a FLAC that was written to a pipe
 
 
@@ -56,12 +60,14 @@ class AudioDecoder(Decoder):
         """
         name, rate_name = self.names(name)
         form = self._form_of(name, request)
+        start = _start_of(encoded)
+        plain = plain_header(start, encoded.size)
         try:
-            with _open_sound(encoded) as sound:
-                rate = form.rate or sound.samplerate
-                memory = encoded.memory + min(_stored_bytes(sound, form), _IN_MEMORY_BYTES)
+            header = plain or _read_header(encoded)
         except InputError as error:
             return dict.fromkeys((name, rate_name), Pending.refused(error))
+        rate = form.rate or header.samplerate
+        memory = encoded.memory + min(_stored_bytes(header, form), _IN_MEMORY_BYTES)
         first_rate = self._first_rates.setdefault(name, rate)
         if rate != first_rate and request.wants(name) and not (request.wants(rate_name) or name in request.encoded):
             keep = "leave it out of --drop" if self.options.drop else f"add --field {quoted(rate_name)}"
@@ -71,8 +77,11 @@ class AudioDecoder(Decoder):
             )
         if name in request.encoded:
             recording = Pending(functools.partial(self._checked_bytes, encoded), encoded.memory + encoded.size)
+        elif plain and plain.format == "WAV" and len(start) == encoded.size and rate == plain.samplerate:
+            (samples,) = form.convert([wav_samples(start, plain)], plain.channels, rate)
+            recording = Pending(lambda: samples, memory)
         else:
-            recording = Pending(functools.partial(decode_sound, encoded, form), memory)
+            recording = Pending(functools.partial(decode_sound, encoded, form, is_plain=bool(plain)), memory)
         return {name: recording, rate_name: np.array(rate, np.int64)}
 
     def _form_of(self, name: str, request: Request) -> SoundForm:
@@ -136,9 +145,20 @@ class AudioReader(MediaReader):
 READER = AudioReader
 
 
-def decode_sound(encoded: Encoded, form: SoundForm) -> NDArray[Any]:
-    """Return a recording in this form, as frames × channels. A long one is mapped from a temporary file."""
-    with _open_sound(encoded) as sound:
+def _start_of(encoded: Encoded) -> bytes:
+    """Return the bytes in which to look for a plain header. A short WAV is read whole, which costs little more."""
+    if isinstance(encoded.content, str) and not fs.storage_of(encoded.content).is_local:
+        return b""  # A further request would cost more than it saves.
+    is_short_wav = encoded.size <= _SHORT_BYTES and (encoded.memory or encoded.where.lower().endswith(".wav"))
+    return encoded.start(encoded.size if is_short_wav else HEADER_BYTES)
+
+
+def decode_sound(encoded: Encoded, form: SoundForm, *, is_plain: bool = False) -> NDArray[Any]:
+    """Return a recording in this form, as frames × channels. A long one is mapped from a temporary file.
+
+    The header of one that `is_plain` has been checked already.
+    """
+    with (_open_plain if is_plain else _open_sound)(encoded) as sound:
         blocks = form.convert(_read_blocks(sound, form, encoded.where), sound.channels, sound.samplerate)
         _, channels = form.shape(0, sound.channels, sound.samplerate)
         if _stored_bytes(sound, form) > _IN_MEMORY_BYTES or sound.frames == _UNKNOWN_FRAMES:
@@ -172,16 +192,40 @@ def _has_sure_length(sound: Any) -> bool:
 @contextlib.contextmanager
 def _open_sound(encoded: Encoded) -> Iterator[Any]:
     """Open a recording with soundfile. Raise DamagedError if it is unreadable or cut short."""
-    soundfile = require("soundfile", extra="audio", purpose="reading audio")
     with encoded.decoding("audio file") as file:
         whole = whole_recording(file)
         # Given a name, libsndfile reads the file itself; a file object makes it call back into Python.
-        with soundfile.SoundFile(getattr(whole, "name", whole)) as sound:
-            # Otherwise soundfile seeks after each read. That is slow, and fails at the end of a file of unknown length.
-            sound.seekable = lambda: False
+        with _sound_file()(getattr(whole, "name", whole)) as sound:
             if sound.format == "NIST" and (stated := _count_sphere_frames(encoded)) > sound.frames:
                 raise ValueError(f"it is cut short: expected {stated:,} frames, found {sound.frames:,}")
             yield sound
+
+
+@contextlib.contextmanager
+def _open_plain(encoded: Encoded) -> Iterator[Any]:
+    """Open a recording that is in memory or on a local disk, and whose header needs no further checks."""
+    content = encoded.content
+    try:
+        with _sound_file()(io.BytesIO(content) if isinstance(content, bytes) else content) as sound:
+            yield sound
+    except Exception as error:
+        encoded.report(error, "audio file")
+        raise
+
+
+@functools.cache
+def _sound_file() -> Any:
+    """Return soundfile's class for an open recording, changed to read straight through.
+
+    Its own seeks after each read, which is slow, and fails at the end of a file of unknown length.
+    """
+    soundfile = require("soundfile", extra="audio", purpose="reading audio")
+    return type("SoundStream", (soundfile.SoundFile,), {"seekable": lambda self: False})
+
+
+def _read_header(encoded: Encoded) -> SoundHeader:
+    with _open_sound(encoded) as sound:
+        return SoundHeader(sound.format, sound.frames, sound.channels, sound.samplerate)
 
 
 def _count_sphere_frames(encoded: Encoded) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from mmaptool.inputs.options import ReadOptions
-from mmaptool.inputs.reader import Pending
+from mmaptool.inputs.reader import Input, Pending
 from mmaptool.inputs.samples.encoded import Encoded
 from mmaptool.schema.rows import Request, Value
 
@@ -28,6 +28,10 @@ class Decoder(ABC):
     @abstractmethod
     def knows(head: bytes) -> bool:
         """Return whether a file that starts with these bytes is of this kind."""
+
+    def of_file(self, item: Input) -> Encoded:
+        """Return an input file, ready for `members`."""
+        return Encoded(item.path, item.path, item.size)
 
     def names(self, name: str | None) -> list[str]:
         """Return the members' names: `audio` and `sample_rate`, or for the name `flac`, that and `flac.sample_rate`."""

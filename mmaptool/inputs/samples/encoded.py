@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import io
-from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from mmaptool.errors import DamagedError, InputError, MmaptoolError
 from mmaptool.files import fs
-from mmaptool.inputs.content import Stream, compression_of, refuse_lfs_pointer
+from mmaptool.inputs.content import Stream, compression_of, read_start, refuse_lfs_pointer
 from mmaptool.units import GiB, KiB, format_size
 
 MAX_MEMBER_BYTES = GiB  # what is packed or compressed is held whole while it is decoded
@@ -23,34 +21,42 @@ class Encoded(NamedTuple):
 
     where: str
     content: str | bytes  # a path, or the bytes
+    file_size: int | None = None  # of a file that is an input itself, and not part of one
 
     @property
     def memory(self) -> int:
-        """Return the bytes that it holds in memory, which are none for a path."""
-        return len(self.content) if isinstance(self.content, bytes) else 0
+        """Return the bytes that it holds in memory, which are none for a path, and too few to count for a tiny file."""
+        return len(self.content) if isinstance(self.content, bytes) and self.file_size is None else 0
 
     @property
     def size(self) -> int:
+        if self.file_size is not None:
+            return self.file_size
         return len(self.content) if isinstance(self.content, bytes) else fs.size(self.content)
 
+    def start(self, size: int) -> bytes:
+        """Return the first bytes as they are stored, even if they are compressed."""
+        return self.content[:size] if isinstance(self.content, bytes) else read_start(self.content, size)
+
     def read(self) -> bytes:
+        if isinstance(self.content, bytes):
+            return self.content
         with self._open() as file:
             return file.read()
 
-    @contextlib.contextmanager
-    def decoding(self, noun: str) -> Iterator[IO[bytes]]:
+    def decoding(self, noun: str) -> _Decoding:
         """Open the content for a library to decode, and turn the library's errors into DamagedError.
 
-        `noun` says what the content should be. A failure of the disk or of memory passes through unchanged.
+        `noun` says what the content should be.
         """
-        with self._open() as file:
-            try:
-                yield file
-            except Exception as error:
-                if isinstance(error, MmaptoolError | MemoryError) or getattr(error, "errno", None) in _SYSTEM_FAILURES:
-                    raise
-                refuse_lfs_pointer(self.head(), self.where)
-                raise self.damaged(noun, getattr(error, "error_string", None) or str(error)) from error
+        return _Decoding(self, noun, self._open())
+
+    def report(self, error: BaseException, noun: str) -> None:
+        """Raise a library's error as DamagedError, unless it is a failure of the disk or of memory, or one of ours."""
+        is_not_damage = isinstance(error, MmaptoolError | MemoryError) or not isinstance(error, Exception)
+        if not (is_not_damage or getattr(error, "errno", None) in _SYSTEM_FAILURES):
+            refuse_lfs_pointer(self.head(), self.where)
+            raise self.damaged(noun, getattr(error, "error_string", None) or str(error)) from error
 
     def damaged(self, noun: str, reason: str, hint: str = _SKIP_HINT) -> DamagedError:
         """Return the error for content that is not a readable `noun`."""
@@ -72,6 +78,22 @@ class Encoded(NamedTuple):
             content = stream.read(MAX_MEMBER_BYTES + 1)
         check_member_size(len(content), self.where)
         return io.BytesIO(content)
+
+
+class _Decoding(NamedTuple):
+    """The context of `Encoded.decoding`. It is entered for every sample, and a class is quicker than a generator."""
+
+    encoded: Encoded
+    noun: str
+    file: IO[bytes]
+
+    def __enter__(self) -> IO[bytes]:
+        return self.file
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.file.close()
+        if error:
+            self.encoded.report(error, self.noun)
 
 
 def check_member_size(size: int, where: str) -> None:

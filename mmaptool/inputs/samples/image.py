@@ -14,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import InputError, UsageError
-from mmaptool.inputs.content import is_prose
+from mmaptool.files import fs
+from mmaptool.inputs.content import compression_of, is_prose
+from mmaptool.inputs.intake import TINY_BYTES
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Description, Input, Pending, Probe
 from mmaptool.inputs.registry import IMAGE_SUFFIXES
@@ -22,7 +24,9 @@ from mmaptool.inputs.samples import colour, picture
 from mmaptool.inputs.samples.decoder import Decoder, Members
 from mmaptool.inputs.samples.encoded import Encoded
 from mmaptool.inputs.samples.loose import MediaReader
-from mmaptool.inputs.samples.mask import MASK_NAME, align, decode_mask, looks_like_mask
+from mmaptool.inputs.samples.mask import align, decode_mask, is_named_like_mask, looks_like_mask
+from mmaptool.inputs.samples.picture import Size
+from mmaptool.inputs.samples.plain_png import plain_png_pixels
 from mmaptool.inputs.samples.rates import first_sound_sample
 from mmaptool.inputs.samples.resizing import Scaling, resized_ids, scaling_for, scaling_of, shrink_jpeg
 from mmaptool.schema.picks import mentioned
@@ -49,6 +53,14 @@ class ImageDecoder(Decoder):
     @staticmethod
     def knows(head: bytes) -> bool:
         return picture.image_type(head) is not None
+
+    def of_file(self, item: Input) -> Encoded:
+        """Return an image file. A tiny one is read whole now, which costs no more than reading its header."""
+        encoded = super().of_file(item)
+        if item.size > TINY_BYTES or not fs.storage_of(item.path).is_local:
+            return encoded
+        content = encoded.start(item.size)
+        return encoded if compression_of(content) else Encoded(item.path, content, item.size)
 
     def members(self, name: str | None, encoded: Encoded, request: Request, images: Mapping[str, Encoded]) -> Members:
         """Return an image as a value of its sample, to be decoded later, with the memory that this will take.
@@ -81,8 +93,33 @@ class ImageDecoder(Decoder):
                     return np.zeros(_decoded_shape(image, options), dtype)
                 return decode_image(image, encoded, options, name, bits)
 
+        is_plain = not (name in request.masks or name in request.jpeg or request.types_only or request.sample)
+        if is_plain and isinstance(encoded.content, bytes) and encoded.size <= TINY_BYTES and request.wants(name):
+            tiny = self._decoded_if_tiny(name, encoded, bits)
+            if tiny:
+                return {name: tiny}
         memory = encoded.memory + _count_decoded_bytes(encoded, options) * bits // 8
         return {name: Pending(load, memory, functools.partial(_count_working_bytes, encoded, options))}
+
+    def _decoded_if_tiny(self, name: str, encoded: Encoded, bits: int) -> Pending | None:
+        """Decode a tiny image at once, while it is open, since opening it again takes about as long as decoding it.
+
+        Return None for a larger one, and for a damaged one, whose error is raised when it is loaded.
+        """
+        content, options = encoded.read(), self.options
+        if bits == 8 and not (options.image_size or options.short_side or is_named_like_mask(name)):
+            plain = plain_png_pixels(content, TINY_BYTES)
+            if plain is not None:
+                return Pending(lambda: plain, encoded.memory + plain.nbytes)
+        try:
+            with picture.opened(encoded) as image:
+                size = _count_pixel_bytes(image.size, options)
+                if max(size, 3 * math.prod(image.size)) > TINY_BYTES:
+                    return None
+                pixels = decode_image(image, encoded, options, name, bits)
+        except InputError:
+            return None
+        return Pending(lambda: pixels, encoded.memory + size * bits // 8)
 
     def _as_bytes(self, name: str, encoded: Encoded, request: Request, images: Mapping[str, Encoded]) -> bytes:
         """Return an image file as it is. Raise if that leaves --short-side with no image of the sample to shrink."""
@@ -121,7 +158,7 @@ class ImageDecoder(Decoder):
 
     def _object_to_mask(self, name: str, encoded: Encoded) -> None:
         """Refuse to make a JPEG of a mask. Among photos, an image of few colours is a drawing, and gets a warning."""
-        if MASK_NAME.search(name) or self._starts_with_mask.get(name):
+        if is_named_like_mask(name) or self._starts_with_mask.get(name):
             raise InputError(
                 f"{encoded.where}: it looks like a mask, and a JPEG would change its class ids",
                 f"give --field {quoted(f'{name}:mask')}, or leave out :jpeg, or leave out such files with --skip-bad",
@@ -272,12 +309,11 @@ def _checked_bytes(encoded: Encoded, *, thoroughly: bool) -> bytes:
 
     Decoding is slow, so that is done as a check only if `thoroughly`, or if the file seems to be cut short.
     """
-    with encoded.decoding("image") as file:
-        content = file.read()
-        image_type = picture.checked_type(content)
+    content = encoded.read()
+    image_type = picture.image_type(content)
     is_short_webp = image_type == "WEBP" and int.from_bytes(content[4:8], "little") + 8 > len(content)
-    if thoroughly or is_short_webp or not content.endswith(_ENDINGS.get(image_type, b"")):
-        picture.check_whole(encoded._replace(content=content))
+    if thoroughly or is_short_webp or not image_type or not content.endswith(_ENDINGS.get(image_type, b"")):
+        picture.check_whole(Encoded(encoded.where, content))
     return content
 
 
@@ -298,9 +334,13 @@ def _count_decoded_bytes(encoded: Encoded, options: ReadOptions) -> int:
     if options.image_size:
         return 3 * math.prod(options.image_size)
     with contextlib.suppress(InputError), picture.opened(encoded) as image:
-        scaling = scaling_for(image.size, options)
-        return 3 * int(math.prod(scaling.size if scaling else image.size))
+        return _count_pixel_bytes(image.size, options)
     return 0
+
+
+def _count_pixel_bytes(size: Size, options: ReadOptions) -> int:
+    scaling = scaling_for(size, options)
+    return 3 * math.prod(scaling.size if scaling else size)
 
 
 def _count_working_bytes(encoded: Encoded, options: ReadOptions) -> int:

@@ -34,6 +34,7 @@ class MediaReader(WholeFileReader):
         self._decoder = self.decoder_type(options)
         self._tables = options.labels or tuple({item.metadata for item in self.among if item.metadata})
         self.base_memory = TABLE_MEMORY if self._tables else 0
+        self._last_folder: tuple[object, Folder] = None, ()
 
     @functools.cached_property
     def _pairing(self) -> Pairing | None:
@@ -84,7 +85,9 @@ class MediaReader(WholeFileReader):
             return Classes()
         if self._pairing and (LABEL in self._pairing.names or LABEL not in mentioned(self.options.field)):
             return Classes()
-        each_folder = map(self._class_folder, self._one_per_row(self.among))
+        each_folder = map(self._class_folder_finder, self._places)
+        if self._pairing:
+            each_folder = map(self._class_folder, self._one_per_row(self.among))
         folders = compact(folder for folder, _ in itertools.groupby(each_folder))
         if self._pairing:
             return Classes.of(folders, self.options.model)
@@ -94,7 +97,13 @@ class MediaReader(WholeFileReader):
     def _class_folder(self, item: Input) -> Folder:
         """Return the folders in which this file's class is looked for."""
         pair = self._pairing and self._pairing.pair(item)
-        return pair.folder if pair else self._class_folder_finder(_place_of(item))
+        if pair:
+            return pair.folder
+        # Neighbours nearly always share a folder, and working it out is slow.
+        place, last = _place_of(item), self._last_folder
+        if last[0] != place:
+            last = self._last_folder = place, self._class_folder_finder(place)
+        return last[1]
 
     def categories(self) -> Mapping[str, tuple[str, ...]]:
         return self._classes.categories()
@@ -156,12 +165,12 @@ class MediaReader(WholeFileReader):
         members: Members = {}
         if self._pairing:
             files, _, damage = piece.detail
-            encoded = {name: Encoded(each.path, each.path) for name, each in files.items()}
+            encoded = {name: self._decoder.of_file(each) for name, each in files.items()}
             stand_in = Encoded(item.path, item.path)  # for a missing file, so that the sample still names every field
             for name in self._pairing.names:
                 members |= self._decoder.members(name, encoded.get(name, stand_in), request, encoded)
         else:
-            members |= self._decoder.members(None, Encoded(item.path, item.path), request, {})
+            members |= self._decoder.members(None, self._decoder.of_file(item), request, {})
         if self._classes.names:
             members |= self._classes.members(self._class_folder(item), item.path)
         sample = Sample(item.path, piece.size, members, damage)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -111,6 +112,12 @@ def _have_same_proportions(first: Size, second: Size) -> bool:
     return abs(first[0] * second[1] - first[1] * second[0]) <= max(*first, *second)
 
 
+@functools.lru_cache
+def is_named_like_mask(name: str) -> bool:
+    """Return whether a field has a name such as `masks` or `seg.png`."""
+    return MASK_NAME.search(name) is not None
+
+
 def looks_like_mask(image: Any, encoded: Encoded, name: str) -> bool:
     """Return whether an image seems to hold class ids, which must not be blended when it is resized.
 
@@ -118,7 +125,7 @@ def looks_like_mask(image: Any, encoded: Encoded, name: str) -> bool:
     """
     if picture.is_lossy(image, encoded) or image.mode == "F":
         return False
-    if MASK_NAME.search(name):
+    if is_named_like_mask(name):
         return image.mode not in ("RGB", "RGBA") or image.getcolors(_FEW_IDS) is not None
     if image.mode.startswith("I"):
         values = np.asarray(image)

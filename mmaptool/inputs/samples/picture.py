@@ -38,8 +38,12 @@ _UPRIGHT = {
     8: "ROTATE_90",
 }
 SIDEWAYS = (5, 6, 7, 8)
+# What Pillow commonly notes of a PNG or JPEG, none of which can hold an orientation.
+_PLAIN_NOTES = {"dpi", "gamma", "srgb", "chromaticity", "icc_profile", "progressive", "progression", "adobe"}
+_PLAIN_NOTES |= {"adobe_transform", "comment", "jfif", "jfif_version", "jfif_unit", "jfif_density"}
 # TIFF's tags.
 _BITS, _PHOTOMETRIC, _BANDS, _PLANAR, _SAMPLE_FORMAT, _GDAL_NO_DATA = 258, 262, 277, 284, 339, 42113
+_DEPTH = re.compile(r";(\d+)")
 _DEEP_LAYOUT = re.compile("(?:RGBA?|LA);16[BLN]")  # those in which both bytes of a colour can be had
 _SWAPPED_TWICE = ("I;16BS", "I;32BS", "F;32BF")  # by libtiff, and then by Pillow
 
@@ -72,24 +76,27 @@ def opened(encoded: Encoded) -> Iterator[Any]:
     """Open an image with Pillow, without decoding it. Raise InputError if it is damaged, huge or would be misread."""
     with encoded.decoding("image") as file:
         found = checked_type(file.read(HEAD_BYTES))
-        too_large = InputError(f"{encoded.where}: it has over {MAX_PIXELS:,} pixels, the limit", "cut it into tiles")
         try:
             image = pillow().open(file, formats=[found])
         except pillow().DecompressionBombError:
-            raise too_large from None
+            raise _too_large(encoded.where) from None
         except (pillow().UnidentifiedImageError, KeyError):
             if found == "TIFF":
                 cause = "its TIFF header is damaged, or it has 64-bit values or more bands than Pillow reads"
                 raise encoded.damaged("image", cause, f"if it is sound, {KEEP_ENCODED}") from None
             raise ValueError(f"its {found} header is damaged, or of a kind that Pillow does not support") from None
         if math.prod(image.size) > MAX_PIXELS:
-            raise too_large
+            raise _too_large(encoded.where)
         _check_frames(image, encoded.where)
         if image.format == "TIFF":
             _check_tiff(image, encoded.where)
         if is_deep_colour(image) and not _DEEP_LAYOUT.fullmatch(layout_of(image)[0]):
             raise _misread(encoded.where, "colours of over 8 bits")
         yield image
+
+
+def _too_large(where: str) -> InputError:
+    return InputError(f"{where}: it has over {MAX_PIXELS:,} pixels, the limit", "cut it into tiles")
 
 
 def _check_frames(image: Any, where: str) -> None:
@@ -124,7 +131,7 @@ def no_data_of(image: Any) -> float | None:
 
 def is_deep_colour(image: Any) -> bool:
     """Return whether an image that is not yet loaded has several bands of over 8 bits."""
-    return pixel_dtype(image) == np.uint8 and bits_of(image) > 8
+    return bits_of(image) > 8 and pixel_dtype(image) == np.uint8
 
 
 def is_lossy(image: Any, encoded: Encoded) -> bool:
@@ -184,7 +191,7 @@ def bits_of(image: Any) -> int:
         return int(max(image.tag_v2.get(_BITS, (1,))))
     if image.format == "PPM":
         return greatest_value(image).bit_length()
-    depth = re.search(r";(\d+)", layout_of(image)[0]) if image.format == "PNG" else None
+    depth = _DEPTH.search(layout_of(image)[0]) if image.format == "PNG" else None
     return int(depth[1]) if depth else 8
 
 
@@ -211,6 +218,9 @@ def pixel_dtype(image: Any) -> np.dtype[Any]:
 
 def orientation_of(image: Any) -> Any:
     """Return an image's EXIF orientation, or None. Ask after loading, since Pillow turns a TIFF as it loads."""
+    has_all_notes = image.format == "JPEG" or (image.format == "PNG" and not image.tile)  # A PNG's may come last.
+    if has_all_notes and image.info.keys() <= _PLAIN_NOTES:
+        return None
     try:
         return image.getexif().get(_ORIENTATION_TAG)
     except (SyntaxError, struct.error):  # a broken EXIF block does not harm the pixels
