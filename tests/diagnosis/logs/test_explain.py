@@ -230,7 +230,9 @@ def test_memory_does_not_grow_with_the_log(filler):
         assert len(found["evidence"][0]["text"]) < 500
         return most
 
-    assert peak(2**22) < peak(3 * 2**19) + 2**18
+    peak(0)  # The first search also imports and compiles.
+    small = 3 * 2**19 if filler == "x" else 2**19  # Both ends of an enormous line are held.
+    assert peak(small * 5 // 2) < peak(small) + 2**18
 
 
 @given(st.lists(st.sampled_from([*NOISE, GPU_OOM[:60], "\n", "\r", '{"log": ', '"', "İ", "Killed"]) | st.text()))
