@@ -1,7 +1,53 @@
-"""The commands that convert nothing: `verify`, and how soon the short ones answer."""
+"""The commands that convert nothing: `verify`, the pages, and how soon the short ones answer."""
 
-from benchmarking.case import Case, timed
+import dataclasses
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from benchmarking.case import MMAPTOOL, Case, kept, timed
 from benchmarking.cases.arrays import dataset
+
+MEASUREMENT = Path(__file__).resolve().parents[3] / "tests/fit/rehearsal/measurement-version-1.json"
+
+
+@kept("linked-{}")
+def linked_dataset(path, gigabytes):
+    """Write a dataset of images, tokens and labels. Past its first 2 GB, the shards are hard links to those."""
+    import mmaptool
+    from mmaptool.store.manifest import read_manifest
+
+    chance = np.random.default_rng(0)
+    pixels = chance.integers(0, 256, (64, 128, 128, 3), "uint8")
+    samples = (
+        {"image": pixels[row % 64], "tokens": chance.integers(0, 50_000, row % 900, "uint16"), "label": row % 1000}
+        for row in range(20_000 * min(gigabytes, 2))
+    )
+    mmaptool.write(path, samples)
+    manifest, shards = read_manifest(path), []
+    for copy in range(1, gigabytes // 2):
+        for shard in manifest.shards:
+            shards.append(shard.with_paths(lambda name, copy=copy: name.replace("/", f"/{copy}-")))
+            for original, link in zip(shard, shards[-1], strict=True):
+                os.link(path / original.path, path / link.path)
+    manifest = dataclasses.replace(manifest, shards=(*manifest.shards, *shards))
+    (path / "manifest.json").write_bytes(b"".join(manifest.to_json()))
+
+
+def uncached_page(source, output):
+    """Make the page of a dataset that is not in the page cache, as the command would."""
+    for path in source.glob("*/000*"):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with timed():
+        subprocess.run([MMAPTOOL, "inspect", source, "--html", output], check=True)
+    assert output.stat().st_size < 5_000_000
+
+
+def verdict_page(source, output):
+    return ["check", "--from", MEASUREMENT, "--memory", "8g", "--shm-size", "1g", "--html", output]
 
 
 def hash_loop(source, output):
@@ -37,6 +83,8 @@ CASES = {
         command=lambda source, _: ["verify", source],
         peers={"an xxhash loop": hash_loop},
     ),
+    "data_page": Case("`inspect --html`, by GB, not cached", linked_dataset, (1, 100), call=uncached_page),
+    "verdict_page": Case("`check --from --html`", dataset, (1000,), verdict_page),
     "host": start_up("host", lambda source: []),
     "plan": start_up("plan", lambda source: [source, "--workers", "4"]),
     "inspect": start_up("inspect", lambda source: [source]),
