@@ -43,6 +43,7 @@ SMALL_PASSAGES = {
     "inputs.WHOLE_DOCUMENT_BYTES": 60_000,
 }
 LITTLE_UNCUT_TEXT = {"inputs.MAX_UNCUT_BYTES": 20_000}
+A_SMALL_SAMPLE = {"inspection._VALUES_READ": 1024, "inspection._RUNS_READ": 16, "inspection._FILES_READ": 20}
 
 
 def many_files(many=7, chunk=3):

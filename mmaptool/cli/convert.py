@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
 from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +14,7 @@ import typer
 from mmaptool.cli.options import Json
 from mmaptool.cli.render import byte_progress, plain, print_fields, print_json, print_styled, print_warning, shell_words
 from mmaptool.conversion.options import OPTIONS, OUTPUT, TOPICS, flag
+from mmaptool.errors import MmaptoolError
 from mmaptool.shell import quoted_path
 from mmaptool.units import format_count, format_size
 
@@ -76,7 +77,7 @@ def command(
     # What was imported stays. From here on, the memory bound is better served by frequent collections.
     gc.freeze()
     gc.set_threshold(_USUAL_GC_THRESHOLD)
-    tune_heap()
+    tune_heap(tokenizes=_tokenizes(output, options))
     # A --reader may print.
     with byte_progress("Looking at the input") as progress, redirect_stdout(sys.stderr if json else sys.stdout):
         result = convert_with_progress(inputs, output, options, progress)
@@ -87,6 +88,23 @@ def command(
         _print(result, is_like=bool(options["like"]))
     if result.disk and not result.disk.fits:
         raise typer.Exit(1)
+
+
+def _tokenizes(output: str, options: Mapping[str, Any]) -> bool:
+    """Return whether the command will tokenize, by its own --tokenizer or that of the dataset of --append or --like.
+
+    This is asked before the options are checked, so a dataset that cannot be read is left for the conversion to refuse.
+    """
+    model = output if options["append"] else options["like"]
+    if options["tokenizer"] or not model:
+        return bool(options["tokenizer"])
+    from mmaptool.conversion.like import first_manifest
+    from mmaptool.files import fs
+
+    try:
+        return any(spec.tokenizer for spec in first_manifest(fs.parse_pattern(model)).fields)
+    except (MmaptoolError, OSError):
+        return False
 
 
 def _warn_of_skips(result: Conversion) -> None:

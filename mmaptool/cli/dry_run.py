@@ -54,7 +54,6 @@ def command(
 
     Example: mmaptool dry-run --shape 1e6,128 --dtype float32 --layout torch-shm --workers 4
     """
-    from mmaptool.cli.check import summary
     from mmaptool.cli.verdict import answer
     from mmaptool.fit.dry_run.api import dry_run
     from mmaptool.fit.plan.api import plan
@@ -92,7 +91,7 @@ def command(
         tried = dry_run_dataset(
             dataset, loader, named, judged, here, reserve=parse_size(reserve), timeout=timeout, on_step=on_step
         )
-    answer(tried, json=json, strict=strict, summary=summary(tried))
+    answer(tried, json=json, strict=strict)
 
 
 def _was_given(context: typer.Context, option: str) -> bool:

@@ -1,12 +1,12 @@
 """The `inspect` command."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from mmaptool.cli.options import FromFormat, Json, Paths, RawDtype, RawOffset, RawShape, read_options
+from mmaptool.cli.options import FromFormat, Html, Json, Paths, RawDtype, RawOffset, RawShape, read_options
 from mmaptool.cli.render import (
     can_print,
     console,
@@ -17,22 +17,30 @@ from mmaptool.cli.render import (
     print_json_failure,
     print_table,
 )
-from mmaptool.errors import DamagedError, InputError, UnrecognisedError
+from mmaptool.display.data import (
+    FIELDS_SHOWN,
+    field_rows,
+    fields_left_out,
+    format_number,
+    headline,
+    series_of,
+    shortened,
+)
+from mmaptool.errors import DamagedError, InputError, UnrecognisedError, UsageError
 from mmaptool.units import format_count, format_size
 
 if TYPE_CHECKING:
-    from mmaptool.inputs.describe import Summary
     from mmaptool.inspection.inspection import Inspection
-    from mmaptool.store.schema import FieldSpec
-
-_FIELDS_SHOWN = 100
-_NAMES_SHOWN = 5
 
 
 def command(
     paths: Paths,
     head: Annotated[int, typer.Option(metavar="N", min=0, show_default=False, help="Show the first N rows.")] = 0,
     stats: Annotated[bool, typer.Option("--stats", help="Read it all, for ranges, NaNs and histograms.")] = False,
+    html: Html = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Decode the page's tokens with this, if theirs is not found.")
+    ] = None,
     from_format: FromFormat = None,
     raw_dtype: RawDtype = None,
     raw_shape: RawShape = None,
@@ -41,14 +49,25 @@ def command(
 ) -> None:
     """Show what a dataset or any input file holds, from its headers.
 
-    Exits 1 if it is damaged or in no known format. It never writes.
+    Exits 1 if it is damaged or in no known format. It never changes the data.
 
     Example: mmaptool inspect data.npy --head 3 --stats
     """
     from mmaptool.inspection.inspection import inspect
 
+    options = read_options(from_format, raw_dtype, raw_shape, raw_offset)
+    if tokenizer and html is None:
+        raise UsageError("--tokenizer has no effect without --html", "add --html FILE")
+    if html is not None:
+        from mmaptool.display import pages
+
+        pages.check_destination(html)
     try:
-        result = inspect(paths, read_options(from_format, raw_dtype, raw_shape, raw_offset), head=head, stats=stats)
+        result = inspect(paths, options, head=head, stats=stats)
+        if html is not None and not result.damage:
+            from mmaptool.display.data_page import save_data_page
+
+            save_data_page(html, paths, result, options, tokenizer)
     except (DamagedError, UnrecognisedError) as error:
         _fail(error, {"format": None, "damage": error.cause} if json else None)
     if not json:
@@ -81,8 +100,11 @@ def _print_splits(splits: Mapping[str, "Inspection"]) -> None:
 
 def _print_result(result: "Inspection") -> None:
     """Print `inspect`'s report on one dataset or file: size, fields and details, then any --head and --stats."""
-    print(plain(_headline(result.summary)))
-    _print_fields(result.summary)
+    print(plain(headline(result.summary)))
+    fields = result.summary.fields
+    print_fields(field_rows(fields, result.summary.details.get("lengths", {})))
+    if len(fields) > FIELDS_SHOWN:
+        print(f"  {fields_left_out(fields)}")
     print()
     _print_details(result)
     if result.head is not None:
@@ -109,46 +131,9 @@ def _print_details(result: "Inspection") -> None:
         print(plain(f"  left out: {reason}"))
 
 
-def _headline(summary: "Summary") -> str:
-    """Return the first line of the output, such as "npy: 100 rows, 928 B in 1 file"."""
-    if summary.rows is not None:
-        rows = format_count(summary.rows, "row")
-    elif "lengths" in summary.details:
-        rows = "members of unequal length"
-    else:
-        rows = "rows not counted (--stats counts them)"
-    is_dataset = summary.format == "dataset"
-    pieces = format_count(summary.shards, "shard") if is_dataset else format_count(len(summary.files), "file")
-    return f"{summary.format}: {rows}, {format_size(summary.bytes)} in {pieces}"
-
-
-def _print_fields(summary: "Summary") -> None:
-    """Print `inspect`'s table of fields and their types, cut short so that a very wide table stays readable."""
-    lengths = summary.details.get("lengths", {})
-    shown = summary.fields[:_FIELDS_SHOWN]
-    print_fields((spec.name, str(spec), _field_notes(spec, lengths)) for spec in shown)
-    if len(summary.fields) > len(shown):
-        print(f"  and {len(summary.fields) - len(shown):,} more, which --json lists")
-
-
-def _field_notes(spec: "FieldSpec", lengths: Mapping[str, int]) -> str:
-    """Return the remark beside a field's type in `inspect`: its own row count, vocabulary, columns or categories."""
-    if spec.name in lengths:
-        return format_count(lengths[spec.name], "row")
-    if spec.tokenizer:
-        return f"vocabulary of {spec.tokenizer.get('vocab_size')}"
-    for label, names in (("columns", spec.columns), ("categories", spec.categories)):
-        if names is not None:
-            notes = f"{label}: {', '.join(names[:_NAMES_SHOWN])}"
-            if len(names) > _NAMES_SHOWN:
-                notes += f" and {len(names) - _NAMES_SHOWN:,} more"
-            return notes
-    return ""
-
-
 def _print_head(head: Mapping[str, Sequence[Any]]) -> None:
     """Print the first rows for `inspect --head`, with a line for each field, cut to the terminal's width."""
-    names = list(head)[:_FIELDS_SHOWN]
+    names = list(head)[:FIELDS_SHOWN]
     name_width = max((len(plain(name)) for name in names), default=0)
     room = max(20, console().width - name_width - 4)
     for number in range(max(map(len, head.values()), default=0)):
@@ -157,9 +142,7 @@ def _print_head(head: Mapping[str, Sequence[Any]]) -> None:
         print(f"row {number}")
         for name in names:
             if number < len(head[name]):
-                text = plain(_format_value(head[name][number]))
-                if len(text) > room:
-                    text = text[: room - 3] + "..."
+                text = shortened(plain(_format_value(head[name][number])), room)
                 print(f"  {plain(name):{name_width}}  {text}")
 
 
@@ -178,13 +161,15 @@ def _format_value(value: Any) -> str:
 def _print_stats(stats: Mapping[str, Mapping[str, Any]]) -> None:
     """Print the table of `inspect --stats`: ranges and histograms, then infinities and the commonest categories."""
     rows = [
-        _stats_row(label, values) for name, field_stats in stats.items() for label, values in _series(name, field_stats)
+        _stats_row(label, values)
+        for name, field_stats in stats.items()
+        for label, values in series_of(name, field_stats)
     ]
     if rows:
         print()
         print_table(rows, header=("", "min", "max", "mean", "NaN", "histogram"), right=(1, 2, 3, 4))
     for name, field_stats in stats.items():
-        for label, values in _series(name, field_stats):
+        for label, values in series_of(name, field_stats):
             if values["infinite"]:
                 print(plain(f"  {label.strip()}: {format_count(values['infinite'], 'infinite value')}"))
         if "commonest" in field_stats:
@@ -194,29 +179,10 @@ def _print_stats(stats: Mapping[str, Mapping[str, Any]]) -> None:
             print(plain(f"  {name}: {', '.join(f'{category} {count:,}' for category, count in counts)}"))
 
 
-def _series(name: str, stats: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Yield the label and statistics of each line that one field gets in the table of `inspect --stats`.
-
-    There is one for its values, one for its rows' lengths if they vary, and one for each named column.
-    """
-    if "min" in stats:
-        yield name, stats
-    if "lengths" in stats:
-        yield f"{name} (length)", stats["lengths"]
-    for column, values in stats.get("columns", {}).items():
-        yield f"{name}.{column}", values
-
-
 def _stats_row(label: str, values: Mapping[str, Any]) -> list[str]:
-    numbers = [_format_number(values.get(key)) for key in ("min", "max", "mean")]
+    numbers = [format_number(values.get(key)) for key in ("min", "max", "mean")]
     counts = values.get("histogram", {}).get("counts", [])
     return [label, *numbers, f"{values['nan']:,}", _sparkline(counts)]
-
-
-def _format_number(number: Any) -> str:
-    if number is None:
-        return ""
-    return f"{number:.5g}" if isinstance(number, float) else str(number)
 
 
 def _sparkline(counts: Sequence[int]) -> str:

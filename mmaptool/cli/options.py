@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mmaptool.inputs.options import ReadOptions
 
 Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Datasets, files, folders or globs.")]
+Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write the result as one web page.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, with sizes in bytes.")]
 FromFormat = Annotated[str | None, typer.Option("--from", metavar="FORMAT", help="The input's format, if misjudged.")]
 RawDtype = Annotated[str | None, typer.Option(metavar="T", help="Headerless input: the type of its values.")]

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from mmaptool.display.table import Cell, Meter, Remark, Table
+from mmaptool.display.table import plain as plain
 from mmaptool.shell import quoted
 
 if TYPE_CHECKING:
@@ -29,11 +31,6 @@ def console(*, stderr: bool = False) -> Console:
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
-def plain(text: object) -> str:
-    """Return the text with control characters spelled out, so that it cannot drive the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def shell_words(*words: object) -> str:
@@ -124,6 +121,21 @@ def print_table(
         out.print(indented)
 
 
+def draw_table(table: Table, *, meter_width: int = 10) -> None:
+    """Print a table whose cells may be meters and remarks."""
+    from rich.text import Text
+
+    def drawn(cell: Cell) -> str | Text:
+        if isinstance(cell, Meter):
+            return bar(cell.fraction, width=meter_width, style=VERDICT_STYLES.get(cell.verdict, ""))
+        if isinstance(cell, Remark):
+            alert = f"<- {cell.alert}" if cell.alert else ""
+            return Text.assemble((alert, "bold yellow"), ", " if alert and cell.text else "", (plain(cell.text), "dim"))
+        return cell
+
+    print_table([list(map(drawn, row)) for row in table.rows], header=table.header, right=table.right)
+
+
 def _aligned(cells: Sequence[Sequence[Text]], right: Sequence[int], out: Console) -> Iterator[Text]:
     """Yield a table's lines. rich's own table is slow to load and to draw, so it is used only to fold a wide one."""
     from rich.text import Text
@@ -137,9 +149,9 @@ def _aligned(cells: Sequence[Sequence[Text]], right: Sequence[int], out: Console
                 cell.align("right" if column in right else "left", widths[column])
             yield Text("  ").join(padded)
         return
-    from rich.table import Table
+    from rich.table import Table as FoldingTable
 
-    table = Table(box=None, show_header=False, pad_edge=False)
+    table = FoldingTable(box=None, show_header=False, pad_edge=False)
     for column in range(len(widths)):
         table.add_column(justify="right" if column in right else "left", overflow="fold")
     for row in cells:

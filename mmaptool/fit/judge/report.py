@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from mmaptool.displayed import Displayed
 from mmaptool.findings import Finding, Verdict, worst
 from mmaptool.fit.judge.costs import Phase
 from mmaptool.machine.limits.capacity import Capacity
@@ -21,7 +22,7 @@ class Peak:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Displayed):
     """A Report says whether a job fits a host, why not, and how to make it fit."""
 
     findings: tuple[Finding, ...]  # what is wrong, the worst first

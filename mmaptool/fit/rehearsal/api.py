@@ -52,6 +52,7 @@ def check(
     save: Path | None = None,
     from_file: Path | None = None,
     baseline: Path | None = None,
+    html: Path | None = None,
     stdout: int = 1,
     on_progress: Callable[[str], None] = lambda _: None,
     **unknown: NoReturn,  # a type checker refuses any, and so does the first line below
@@ -87,6 +88,10 @@ def check(
     earlier = None if baseline is None else saved.load(baseline)
     if save is not None:
         saved.check_writable(save)
+    if html is not None:
+        from mmaptool.display import pages, verdict_page
+
+        pages.check_destination(html)
     if from_file is not None:
         measurement, run = saved.load(from_file), None
     else:
@@ -110,6 +115,8 @@ def check(
         report = with_limit_met(report, job, run, here)
     if earlier is not None:
         report = replace(report, changes=changes(judge(job_of(earlier)), report))
+    if html is not None:
+        verdict_page.save_verdict_page(html, report, words)
     return report
 
 

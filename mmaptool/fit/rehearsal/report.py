@@ -9,6 +9,7 @@ from typing import Any
 from mmaptool.findings import Code, Finding, Verdict
 from mmaptool.fit.containment.changes import FileChanges
 from mmaptool.fit.judge import verdict
+from mmaptool.fit.judge.costs import Use
 from mmaptool.fit.judge.cures import TriedFix
 from mmaptool.fit.judge.job import LoaderSetting
 from mmaptool.fit.judge.needs import phases
@@ -56,6 +57,11 @@ class PhaseReport:
     ram: int
     shm: int
     gpu: int | None
+    ram_uses: tuple[Use, ...] = ()  # what each of those two peaks is made of
+    shm_uses: tuple[Use, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "loader": self.loader, "ram": self.ram, "shm": self.shm, "gpu": self.gpu}
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class ScriptReport(Report):
         if not self.is_script:
             return answer | (self.loaders[0].capacity if self.loaders else Capacity()).to_dict()
         answer |= {
-            "phases": [asdict(phase) for phase in self.phases],
+            "phases": [phase.to_dict() for phase in self.phases],
             "gpu": asdict(self.gpu) if self.gpu else None,
             "unseen": list(self.unseen),
             "files": {kind: list(paths) for kind, paths in asdict(self.files).items()},
@@ -167,8 +173,14 @@ def _phases(job: MeasuredJob) -> Iterator[PhaseReport]:
         loader = _loader_name(job, scene)
         if scene.is_notable and not (loader is None and scene.phase == key[0]):
             key = (scene.phase, loader)
-        earlier = found.get(key) or PhaseReport(*key, 0, 0, job.gpu_need.by_phase.get(key[0]))
-        found[key] = replace(earlier, ram=max(earlier.ram, phase.total()), shm=max(earlier.shm, phase.total("shm")))
+        peaks = found.get(key) or PhaseReport(*key, 0, 0, job.gpu_need.by_phase.get(key[0]))
+        if phase.total() > peaks.ram:
+            peaks = replace(peaks, ram=phase.total(), ram_uses=phase.uses)
+        if phase.total("shm") > peaks.shm:
+            peaks = replace(
+                peaks, shm=phase.total("shm"), shm_uses=tuple(use for use in phase.uses if use.kind == "shm")
+            )
+        found[key] = peaks
     yield from found.values()
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
+from mmaptool.displayed import Displayed
 from mmaptool.errors import InputError
 from mmaptool.files.filesystems import Medium
 from mmaptool.machine.system.cgroup import Cgroup, least
@@ -191,7 +192,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Host:
+class Host(Displayed):
     """A Host is a machine's memory and limits, whether probed, saved or supposed.
 
     `cpus` counts the machine's logical CPUs, and `usable_cores` those that this process may keep busy.
