@@ -32,13 +32,14 @@ def gather(samples: Iterator[object]) -> Iterator[Gathered]:
     """Yield samples about a batch at a time. Each is copied at once, since a generator may fill its buffer again."""
     rows: list[dict[str, Any]] = []
     first = size = 0
+    ndarray = np.ndarray  # It is looked up once, since the loop below runs for every value.
     for item in samples:
         row = item.copy() if type(item) is dict else as_dict(item)
         for name, value in row.items():
             kind = type(value)
             if kind in _NUMBERS:
                 continue
-            if kind is np.ndarray and value.dtype in _NUMBER_DTYPES:
+            if kind is ndarray:
                 row[name] = value.copy()
                 size += value.nbytes
             elif kind is str and value.isascii():
@@ -60,7 +61,7 @@ def gather(samples: Iterator[object]) -> Iterator[Gathered]:
 
 @dataclass(frozen=True)
 class Gathered:
-    """Gathered holds samples from number `first` on. A value is a sample's member, a number or a list of numbers."""
+    """Gathered holds samples from number `first` on. A value is a sample's member, or a copy still to be checked."""
 
     first: int
     rows: Sequence[Mapping[str, Any]]
@@ -108,8 +109,7 @@ class Gathered:
             return None
         if isinstance(column, Ragged) and common.spec.kind == "fixed":
             return Typed(common, column.values.reshape(len(values), *common.spec.fixed_shape))
-        # Rows of several dimensions would need their shapes, if those vary.
-        return Typed(common, column) if len(common.spec.shape) <= 1 else None
+        return Typed(common, column)
 
     def _one_by_one(self, name: str, values: list[Any], known: Mapping[str, ColumnType]) -> Typed:
         """Return any field's values as a column. Raise for the first that cannot be stored."""
@@ -129,11 +129,18 @@ def _joined(values: list[Any]) -> tuple[Column, list[Any]] | None:
             return np.array(values, np.int64 if kind is int else kind), []
     if kind is list:
         return _joined_lists(values)
-    if kind is np.ndarray and values[0].size < _LARGE_ARRAY and len(set(map(attrgetter("dtype"), values))) == 1:
-        shapes = list(map(attrgetter("shape"), values))
-        if shapes[0] and len({shape[1:] if shape else None for shape in set(shapes)}) == 1:
-            sizes = list(map(attrgetter("size"), values))
-            return Ragged(np.concatenate(values).ravel(), offsets_of(sizes)), shapes
+    return _joined_arrays(values) if kind is np.ndarray and values[0].size < _LARGE_ARRAY else None
+
+
+def _joined_arrays(arrays: list[Any]) -> tuple[Column, list[Any]] | None:
+    """Join arrays of one dtype, if they have one shape or one dimension, and return them with any shapes that vary."""
+    dtypes, shapes = list(map(attrgetter("dtype"), arrays)), list(map(attrgetter("shape"), arrays))
+    if dtypes[0] not in _NUMBER_DTYPES or dtypes.count(dtypes[0]) < len(arrays) or not shapes[0]:
+        return None
+    if shapes.count(shapes[0]) == len(arrays):
+        return Ragged.from_fixed(np.concatenate(arrays).reshape(len(arrays), *shapes[0])), []
+    if set(map(len, shapes)) == {1}:
+        return Ragged(np.concatenate(arrays), offsets_of(list(map(len, arrays)))), shapes
     return None
 
 
@@ -153,5 +160,7 @@ def _joined_lists(lists: list[Any]) -> tuple[Ragged, list[int]] | None:
 
 def _loaded(value: Any, name: str, where: str) -> Any:
     """Return a gathered value as an array, text or bytes, or raise the reason why it cannot be stored."""
-    member = as_member(value, name, where) if type(value) in _NUMBERS or type(value) is list else value
+    kind = type(value)
+    is_unchecked = kind in _NUMBERS or kind is list or (kind is np.ndarray and value.dtype not in _NUMBER_DTYPES)
+    member = as_member(value, name, where) if is_unchecked else value
     return member.load() if isinstance(member, Pending) else member
