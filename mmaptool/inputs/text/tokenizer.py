@@ -63,6 +63,9 @@ class Tokenizer:
     def token_of(self, number: int) -> str:
         return str(self._encoder.id_to_token(number))
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._encoder.decode(ids, skip_special_tokens=False))
+
     def end_token(self) -> str | None:
         """Return the end token that the model's configuration names, or else the first usual one in the vocabulary."""
         token = self.files.settings(CONFIG_NAME).get("eos_token")
