@@ -50,8 +50,11 @@ class Ragged:
             offsets = self.offsets[start : stop + 1]
             return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0], shapes)
         starts = self.offsets[rows]
-        offsets = offsets_of(self.offsets[rows + 1] - starts)
-        return Ragged(_gather(self.values, starts, offsets), offsets, shapes)
+        lengths = self.offsets[rows + 1] - starts
+        offsets = offsets_of(lengths)
+        if offsets[-1] >= _ARROW_VALUES:
+            return Ragged(_take_with_arrow(self, rows, int(offsets[-1])), offsets, shapes)
+        return Ragged(self.values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets, shapes)
 
     def row(self, index: int) -> NDArray[Any]:
         flat = self.values[self.offsets[index] : self.offsets[index + 1]]
@@ -66,8 +69,8 @@ class Ragged:
 Column: TypeAlias = NDArray[Any] | Ragged
 Columns: TypeAlias = Mapping[str, Column]
 
-# An index of every value takes eight bytes for each, so gathers go this many values at a time.
-_GATHER_VALUES = 2**16
+_ARROW_VALUES = 2**18  # From here, a gather saves enough time to be worth importing pyarrow.
+_TAKEN_BYTES = 2**19  # by Arrow at a time, so that its buffer is reused and no fresh pages are faulted in
 _OWN_PAGES_BYTES = 6 * 2**20  # above the size of a batch, which malloc reuses well
 
 
@@ -78,22 +81,24 @@ def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
     return offsets
 
 
-def _gather(values: NDArray[Any], starts: NDArray[np.int64], offsets: NDArray[np.int64]) -> NDArray[Any]:
-    """Copy selected ragged rows, which begin at `starts` in `values`, end to end into a new array at `offsets`.
+def _take_with_arrow(column: Ragged, rows: NDArray[np.integer[Any]], count: int) -> NDArray[Any]:
+    """Return the `count` values of some rows end to end. Arrow copies rows whole, which is far faster than numpy."""
+    import pyarrow as pa
+    import pyarrow.compute
 
-    Short rows are copied many at once, for speed, but in bounded runs, since each value then needs an index.
-    """
-    gathered = allocate((int(offsets[-1]),), values.dtype)
-    first = 0
-    while first < len(starts):
-        last = max(first + 1, int(np.searchsorted(offsets, offsets[first] + _GATHER_VALUES, "right")) - 1)
-        low, high = offsets[first], offsets[last]
-        if last == first + 1:
-            gathered[low:high] = values[starts[first] : starts[first] + high - low]
+    values, indices = np.ascontiguousarray(column.values), np.ascontiguousarray(rows, np.int64)
+    gathered, done = allocate((count,), values.dtype), 0
+    buffers = [None, pa.py_buffer(column.offsets * values.itemsize), pa.py_buffer(values.view(np.uint8))]
+    source = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+    for some in np.array_split(indices, min(len(indices), 1 + gathered.nbytes // _TAKEN_BYTES)):
+        if len(some) == 1:  # A row may be huge, so it is not copied twice.
+            piece = column.row(some[0]).ravel()
         else:
-            shifts = np.repeat(starts[first:last] - offsets[first:last], np.diff(offsets[first : last + 1]))
-            gathered[low:high] = values[shifts + np.arange(low, high)]
-        first = last
+            places = pa.Array.from_buffers(pa.int64(), len(some), [None, pa.py_buffer(some)])
+            taken = pyarrow.compute.take(source, places, memory_pool=pa.system_memory_pool())
+            piece = np.frombuffer(taken.buffers()[2] or b"", values.dtype)
+        gathered[done : done + len(piece)] = piece
+        done += len(piece)
     return gathered
 
 

@@ -120,3 +120,12 @@ def test_categories_and_dates_compare_with_their_names(tmp_path):
     assert ((dataset["pet"] == "dog") & (dataset["day"] > "2024-02-01")).tolist() == [False, False, True]
     with pytest.raises(mmaptool.MmaptoolError, match="no category 'Dog'"):
         dataset["pet"] == "Dog"  # noqa: B015
+
+
+@pytest.mark.parametrize("longest", [30, 3000, 600_000])
+def test_ragged_rows_of_any_size_are_whole_after_a_shuffled_write(tmp_path, longest):
+    lengths = np.random.default_rng(0).integers(0, longest, 3 if longest > 3000 else 400)
+    rows = [np.arange(length, dtype=np.float32) + number for number, length in enumerate(lengths)]
+    mmaptool.write(tmp_path / "out", ({"id": number, "x": row} for number, row in enumerate(rows)), shuffle=True)
+    found = mmaptool.open(tmp_path / "out")[:]
+    assert_same(found["x"], [rows[number] for number in found["id"]])

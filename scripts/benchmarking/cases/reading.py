@@ -81,6 +81,7 @@ def sequences(name, draw_lengths, draw_values, field):
         with pa.ipc.new_file(folder / "rows.arrow", table.schema) as file:
             file.write(table)
         convert(folder / "rows.arrow", folder / "dataset", rows)
+        remove(folder / ("values.npy" if field == "text" else "rows.arrow"))
 
     return make
 
