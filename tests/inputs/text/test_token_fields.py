@@ -2,12 +2,14 @@
 
 import csv
 import json
+import os
 import random
 
 import pytest
 
 import mmaptool
 from tests import internals
+from tests.conversion.helpers import snapshot
 from tests.inputs.text.test_chat import MODEL, TEMPLATES, conversation, save_lines, save_tokenizer, spelled
 from tests.inputs.text.tiny_tokenizers import families, framed, prose
 from tests.support import invoke, invoke_json
@@ -106,6 +108,50 @@ def test_append_and_like_repeat_the_fields_special_tokens_and_length(tmp_path, f
         assert rows_of(tmp_path / "out", name) == expected + expected[6:]
     if "eos" in options:
         assert {row[-1] for row in rows_of(tmp_path / "out", "pair")} == {framed(frame)["added_tokens"][0]["id"]}
+
+
+def test_a_named_field_added_to_documents_gets_no_end_token(tmp_path):
+    rows, document = sentences(5), families()["gpt2"]
+    source, model = save_lines(tmp_path / "a.jsonl", rows), save_json(tmp_path / "model.json", document)
+    mmaptool.convert(source, tmp_path / "out", tokenizer=model, field="a")
+    mmaptool.convert(source, tmp_path / "out", tokenizer=model, field="b:tokens", add=True)
+    assert rows_of(tmp_path / "out", "b") == [
+        each.ids for each in library_encodings(document, [row["b"] for row in rows])
+    ]
+
+
+def test_an_interrupted_conversion_ends_with_the_same_files_and_counts(tmp_path, monkeypatch, override):
+    def interrupt_once_written(descriptor):
+        if any(journal.stat().st_size for journal in (tmp_path / "out").rglob("journal")):
+            raise KeyboardInterrupt
+
+    override(internals.KEEP_ANY_WORK)
+    source, model = (
+        save_lines(tmp_path / "a.jsonl", sentences(30)),
+        save_json(tmp_path / "model.json", framed("$A </s>")),
+    )
+    options = {"tokenizer": model, "field": PAIR, "max_length": 9, "shard_rows": 8}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "fsync", interrupt_once_written)
+        mmaptool.convert(source, tmp_path / "out", **options)
+    resumed, whole = (mmaptool.convert(source, tmp_path / name, **options) for name in ("out", "whole"))
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "whole")
+    assert resumed.account == whole.account and whole.account.rows_truncated
+
+
+@pytest.mark.slow
+def test_a_cluster_gives_the_same_pairs_and_preferences(tmp_path):
+    from tests.conversion.test_cluster import Cluster
+
+    rows = [{"prompt": f"the {number}", "chosen": "cat " * number, "rejected": "mat"} for number in range(1, 30)]
+    source, model = save_lines(tmp_path / "a.jsonl", rows), save_tokenizer(tmp_path / "model", TEMPLATES["headers"])
+    with Cluster(tmp_path) as cluster:
+        cluster.add_workers(1)
+        for chat in (False, True):
+            options = {"tokenizer": model, "field": WITH_PROMPT, "chat": chat, "max_length": 40, "force": True}
+            mmaptool.convert(source, tmp_path / "here", **options)
+            mmaptool.convert(source, tmp_path / "there", scheduler=cluster.address, **options)
+            assert snapshot(tmp_path / "there") == snapshot(tmp_path / "here")
 
 
 def test_pairs_from_a_spreadsheet_keep_their_labels_and_text_through_a_shuffled_split(tmp_path):
