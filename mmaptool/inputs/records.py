@@ -10,8 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar
 
 from mmaptool.errors import InputError
+from mmaptool.inputs.content import is_measuring
 from mmaptool.inputs.intake import TINY_BYTES, Intake, Skipped, total_rows
 from mmaptool.inputs.reader import BATCH_BYTES, Block, Input, Piece, Sample
+from mmaptool.inputs.small_files import JoinsSmallFiles, SmallFile
 from mmaptool.inputs.source import Part
 from mmaptool.schema.assembly import collate
 from mmaptool.schema.inquiry import Inquiry
@@ -33,7 +35,7 @@ from mmaptool.schema.widening import ColumnType
 from mmaptool.store.columns import concatenate
 
 Item = TypeVar("Item")
-Entry: TypeAlias = tuple[Input, "Block | Sample | Skipped"]  # what a reader listed, and the input that it is from
+Entry: TypeAlias = tuple[Input, "Block | Sample | SmallFile | Skipped"]  # what a reader listed, and its input
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,27 @@ class RecordReader:
         options = self.intake.options
         is_prose = bool(options.tokenizer) and not options.chat  # The brackets of a list's JSON would become tokens.
         request = replace(request, record_memory=self.record_memory, joins_strings=not is_prose)
+        may_join = self.intake.first_reader.has_cells and not (request.sample or is_measuring())
         for part in parts:
             for piece in part.detail:
-                yield from self._entries_of(piece, request)
+                reader = self.intake.reader(piece.item) if may_join and piece.detail is None else None
+                if isinstance(reader, JoinsSmallFiles) and reader.may_join(piece):
+                    yield piece.item, SmallFile(piece, request)
+                else:
+                    yield from self._entries_of(piece, request)
+
+    def _with_small_files_opened(self, group: Sequence[Entry]) -> Iterator[Entry]:
+        """Yield a group's entries, with blocks in place of its small files: one for many, where they are alike."""
+        for are_small, entries in itertools.groupby(group, lambda entry: isinstance(entry[1], SmallFile)):
+            if not are_small:
+                yield from entries
+                continue
+            files = [content for _, content in entries if isinstance(content, SmallFile)]
+            item, request = files[0].piece.item, files[0].request
+            reader = self.intake.reader(item)
+            assert isinstance(reader, JoinsSmallFiles)
+            for each in reader.joined([file.piece for file in files], request):
+                yield from self._entries_of(each, request) if isinstance(each, Piece) else [(item, each)]
 
     def _entries_of(self, piece: Piece, request: Request) -> Iterator[Entry]:
         """Yield the undecoded blocks or samples of one piece of a file, each with the input that it is from.
@@ -98,7 +118,7 @@ class RecordReader:
         samples: list[tuple[Sample, dict[str, Value]]] = []
         notes: list[str] = []
         tally: Counter[str] = Counter()
-        for item, content in group:
+        for item, content in self._with_small_files_opened(group):
             try:
                 if isinstance(content, Sample):
                     samples.append((content, self._load(item, content)))
@@ -108,7 +128,7 @@ class RecordReader:
                     notes += map(self.intake.options.skip, records.faults)
                     blocks.append(records)
                     tally.update({BAD_ROWS: len(records.faults), BLANK: records.blank})
-                elif content.note:
+                elif isinstance(content, Skipped) and content.note:
                     notes.append(content.note)
                     tally[BAD_FILES] += 1
             except InputError as error:
@@ -174,7 +194,7 @@ class RecordReader:
                 raise WrongGuess
 
 
-def _rows_in(content: Block | Sample | Skipped) -> int | None:
+def _rows_in(content: Block | Sample | SmallFile | Skipped) -> int | None:
     return 1 if isinstance(content, Sample) else content.rows
 
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from typing import TypeVar
 
 from mmaptool.conversion.settle import until_consistent
+from mmaptool.conversion.workers import DEFAULT_MAX_MEMORY, BlockPool, Budget
 from mmaptool.inputs.dataset import shard_source
 from mmaptool.inputs.describe import describe_input, options_for_rows
 from mmaptool.inputs.intake import Intake
 from mmaptool.inputs.options import ReadOptions
-from mmaptool.inputs.reader import Input
+from mmaptool.inputs.reader import Block, Input
 from mmaptool.inputs.settling import settle_inputs
 from mmaptool.inputs.source import Lessons, Source, survey_here
+from mmaptool.machine.system.cores import usable_cores
 from mmaptool.schema.cast import conform
 from mmaptool.schema.rows import Batch
 from mmaptool.store.columns import count_rows
@@ -47,7 +52,8 @@ def _scan(inputs: Sequence[Input], options: ReadOptions, consume: Consumer[Resul
 
     def attempt(lessons: Lessons) -> Result:
         source = _settle(inputs, options, lessons)
-        return consume(source.fields, _batches(source))
+        with closing(_batches(source)) as batches:
+            return consume(source.fields, batches)
 
     return until_consistent(attempt, Lessons())
 
@@ -62,7 +68,20 @@ def _settle(inputs: Sequence[Input], options: ReadOptions, lessons: Lessons) -> 
     return settle_inputs(Intake(inputs, options), survey_here, lessons)
 
 
-def _batches(source: Source) -> Iterator[Batch]:
-    """Yield every batch that has rows, cast to the source's fields."""
-    batches = (conform(block.read(), source.fields) for part in source.parts for block in source.blocks(part))
-    return (batch for batch in batches if count_rows(batch.columns))
+def _batches(source: Source) -> Generator[Batch, None, None]:
+    """Yield every batch that has rows, cast to the source's fields.
+
+    They are read ahead on as many threads as a conversion would have, but not the first, which may be all that is used.
+    """
+
+    def read(block: Block[Batch]) -> Batch:
+        return conform(block.read(), source.fields)
+
+    reads = (partial(read, block) for part in source.parts for block in source.blocks(part))
+    affordable = (Budget(DEFAULT_MAX_MEMORY).room - source.memory.base) // source.memory.per_job
+    pool = BlockPool(max(1, min(usable_cores(), affordable)))
+    try:
+        batches = chain((first() for first in islice(reads, 1)), pool.run(reads))
+        yield from (batch for batch in batches if count_rows(batch.columns))
+    finally:
+        pool.stop()

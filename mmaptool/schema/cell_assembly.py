@@ -27,6 +27,7 @@ from mmaptool.schema.cells import (
     is_binary,
     is_text,
     is_valid,
+    is_valid_text,
     mask_array,
     nulls_of,
     number_array,
@@ -292,7 +293,7 @@ class CellAssembly(Assembly):
                 reason = f"expected {choice.spec.kind} as in other files, found {values.type}"
                 raise self._unfit(name, 0, reason, "give the column one type, with --field COLUMN:TYPE")
             values = values.cast(pa.large_string(), safe=False)
-        if not is_blob and not is_valid(values):
+        if not is_blob and not is_valid_text(values):
             row = next(row for row in range(len(values)) if not is_valid(values.slice(row, 1)))
             raise self._unfit(name, row, "expected text, found bytes that are not UTF-8", "leave out its type")
         if values.null_count and not is_blob:

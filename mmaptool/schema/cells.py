@@ -209,6 +209,19 @@ def is_valid(array: pa.Array) -> bool:
     return True
 
 
+def is_valid_text(array: pa.Array) -> bool:
+    """Return whether every cell of an array of text is UTF-8.
+
+    They are if all their bytes together are, and none starts within a character. Arrow is slower on each cell apart.
+    """
+    rows = bytes_of(array)
+    if rows.values.max(initial=0) < 0x80:
+        return True
+    starts = rows.offsets[: np.searchsorted(rows.offsets, len(rows.values))]
+    is_continuation = rows.values.take(starts) >> 6 == 0b10
+    return not is_continuation.any() and is_valid(text_array(Ragged(rows.values, offsets_of([len(rows.values)]))))
+
+
 def is_utf8(data: bytes) -> bool:
     """Return whether bytes are valid UTF-8. Arrow checks that without making a copy, as decoding would."""
     return data.isascii() or is_valid(text_array(Ragged(np.frombuffer(data, np.uint8), offsets_of([len(data)]))))

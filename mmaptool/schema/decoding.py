@@ -178,6 +178,8 @@ def _seem_plain(rows: Ragged, allowed: Mask) -> bool:
 
 def _without(rows: Ragged, signs: bytes) -> bytes:
     """Return what is left of all the rows' bytes without their digits and these signs."""
+    if rows.values.min(initial=ord("0")) >= ord("0") and rows.values.max(initial=0) <= ord("9"):  # This is quicker.
+        return b""
     return rows.values.tobytes().translate(None, b"0123456789" + signs)
 
 
@@ -245,18 +247,20 @@ def _decode_iso(cells: Cells) -> Decoded:
     The first date decides whether they have time zones, and any of the other kind is marked as a word.
     """
     lengths = np.diff(bytes_of(cells.values).offsets)
-    if ((lengths == len("2024-01-31")) | (lengths == 0)).all():
+    if ((lengths == len("2024-01-31")) | (lengths == 0)).all():  # So it is, too, if there are no cells.
         with contextlib.suppress(pa.ArrowInvalid):
             return _spread(cells.values, lengths > 0, values_of(where(cells.values, lengths > 0).cast(pa.date32())))
-    found = matches(cells.values, whole_cell(spelling.DATE))
-    has_zone = matches(cells.values, rf"(?i){spelling.TIME}{spelling.ZONE}")
-    zoned = bool(found.any() and has_zone[found.argmax()])
-    found &= has_zone == zoned
-    text = compute().ascii_upper(compute().ascii_trim_whitespace(where(cells.values, found)))
-    text = compute().replace_substring(text, "/", "-")
-    if zoned:
-        text = compute().replace_substring_regex(text, " ?UTC", "Z")
-    unit = next((unit for unit, sign in _TIME_UNITS.items() if matches(text, sign).any()), None)
+    forms, form_of_cell = _forms_of(cells.values)
+    are_dates = matches(forms, whole_cell(spelling.DATE))
+    has_zone = matches(forms, rf"(?i){spelling.TIME}{spelling.ZONE}")
+    zoned = bool(are_dates.any() and has_zone[are_dates.argmax()])
+    are_dates &= has_zone == zoned
+    found, forms = are_dates.take(form_of_cell), where(forms, are_dates)
+    text = where(cells.values, found)
+    if matches(forms, r"^\s|\s$|[a-z/U]").any():  # Arrow does not read these spellings.
+        text = compute().replace_substring(compute().ascii_upper(compute().ascii_trim_whitespace(text)), "/", "-")
+        text = compute().replace_substring_regex(text, " ?UTC", "Z") if zoned else text
+    unit = next((unit for unit, sign in _TIME_UNITS.items() if matches(forms, sign).any()), None)
     kind = pa.timestamp(unit, "UTC" if zoned else None) if unit else pa.date32()
     try:
         values = values_of(text.cast(kind))
@@ -266,6 +270,21 @@ def _decode_iso(cells: Cells) -> Decoded:
         found[found] = is_real
         values = values_of(where(text, is_real).cast(kind))
     return replace(_spread(cells.values, found, values), zoned=zoned)
+
+
+def _forms_of(text: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
+    """Return the distinct cells once every digit is 0, in the order that they come in, and which one each cell has.
+
+    Patterns are slow, and a column of dates has only a few forms.
+    """
+    rows = bytes_of(text)
+    digits = rows.values - np.uint8(ord("0"))
+    digits *= digits <= 9
+    forms, length = rows.values - digits, int(rows.offsets[1])
+    if (np.diff(rows.offsets) == length).all() and np.array_equal(forms[length:], forms[: len(forms) - length]):
+        return text_array(Ragged(forms, rows.offsets[:2])), np.zeros(len(text), np.intp)
+    coded = text_array(Ragged(forms, rows.offsets)).dictionary_encode()
+    return coded.dictionary, values_of(coded.indices)
 
 
 def _casts(cell: pa.Scalar, kind: pa.DataType) -> bool:

@@ -4,7 +4,9 @@ returns.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -158,14 +160,18 @@ def _span(batch: Batch) -> str:
 
 def _as_read(column: Column, spec: FieldSpec) -> Any:
     """Return a column in the form that a --map function is given: as `dataset[start:stop]` would, but writable."""
+    if isinstance(column, Ragged) and spec.kind != "ragged":
+        from mmaptool.schema.cells import text_array  # It loads pyarrow, which arrays do not need.
+
+        text = text_array(column)
+        return (text if spec.kind == "text" else text.view("large_binary")).to_pylist()
     values = column.values if isinstance(column, Ragged) else column
     values = widen_bfloat16(values) if values.dtype == bfloat16() else np.require(values, requirements="W")
     if not isinstance(column, Ragged):
         return values
-    rows = map(replace(column, values=values).row, range(len(column)))
-    if spec.kind == "ragged":
-        return list(rows)
-    return [str(row.data, "utf-8") if spec.kind == "text" else row.tobytes() for row in rows]
+    if column.shapes is not None:
+        return list(map(replace(column, values=values).row, range(len(column))))
+    return [values[start:stop] for start, stop in itertools.pairwise(column.offsets.tolist())]
 
 
 def _check_result(result: Any, place: Callable[[], str]) -> None:
@@ -187,6 +193,13 @@ def _typed(name: str, rows: Any, where: str, before: FieldSpec | None) -> Typed:
 
     A field that comes back with the name and type that it had `before` keeps its column names, categories or tokenizer.
     """
+    kinds = set(map(type, rows)) if isinstance(rows, list | tuple) else set()
+    with contextlib.suppress(OverflowError, UnicodeEncodeError):  # Such values are dealt with below, one by one.
+        if kinds == {str}:
+            text = Ragged.from_bytes(list(map(str.encode, rows)))
+            return Typed(ColumnType(FieldSpec.text(name), where, inferred=True), text)
+        if kinds in ({int}, {float}, {bool}):
+            rows = np.array(rows, np.int64 if int in kinds else None)
     is_array = not isinstance(rows, list | tuple) and np.asarray(rows[:1]).dtype.kind not in "OSUT"
     samples = [
         as_sample({name: row}, where).load([name], only=True, hint=_HINT) for row in ([rows] if is_array else rows)

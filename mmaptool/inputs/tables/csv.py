@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from mmaptool.errors import InputError
-from mmaptool.inputs.content import head_as_text
+from mmaptool.inputs.content import COMPRESSION_SUFFIXES, head_as_text
 from mmaptool.inputs.reader import PART_BYTES, Block, Input, Outline, Piece, Probe, TableReader
 from mmaptool.inputs.registry import format_named
+from mmaptool.inputs.small_files import JoinsSmallFiles
 from mmaptool.inputs.tables.csv_agreement import Agreement
 from mmaptool.inputs.tables.csv_dialect import Dialect, sniff
 from mmaptool.inputs.tables.csv_precedent import Follower, conventions_of
+from mmaptool.inputs.tables.csv_runs import CsvRuns, header_to_share
 from mmaptool.inputs.tables.csv_sample import looks_like_table
 from mmaptool.inputs.tables.csv_totals import find_totals
 from mmaptool.inputs.tables.text_file import (
@@ -29,10 +31,13 @@ from mmaptool.inputs.tables.text_file import (
 from mmaptool.schema.rows import INDEX_NAME, Doubt, Request, WrongCut
 from mmaptool.store.compact import compact
 from mmaptool.store.schema import FieldSpec
-from mmaptool.units import MiB
+from mmaptool.units import KiB, MiB
+
+_SMALL_BYTES = 256 * KiB
+_MANY_FILES = 16  # With fewer, joining them saves nothing that anyone would notice.
 
 
-class CsvReader(TableReader):
+class CsvReader(TableReader, JoinsSmallFiles):
     """A CsvReader cuts delimited files where records end. A piece is a range of bytes.
 
     The pieces of a large file carry its dialect as their detail, so that another machine need not find it again.
@@ -153,6 +158,28 @@ class CsvReader(TableReader):
             previous = data[:SAMPLE_BYTES]
         if not has_blocks:
             yield Block(parser.no_rows, 0)
+
+    def may_join(self, piece: Piece) -> bool:
+        item = piece.item
+        is_small = item.size <= _SMALL_BYTES and not item.path.lower().endswith(COMPRESSION_SUFFIXES)
+        return is_small and not item.start and self._runs is not None
+
+    def joined(self, pieces: Sequence[Piece], request: Request) -> Iterator[Block | Piece]:
+        assert self._runs
+        return self._runs.joined(pieces, request, lambda piece: self.table_blocks(piece, request))
+
+    @functools.cached_property
+    def _runs(self) -> CsvRuns | None:
+        """Return what joins small files that are written like the first, or None if each must be read alone."""
+        if len(self.inputs) < _MANY_FILES or self._partitions or self.options.na:
+            return None
+        path = next(item.path for item in self.inputs if item.format.name == "csv")
+        try:
+            file, dialect = self._file(path), self._dialect(path)
+        except InputError:  # The error is met again when that input is read.
+            return None
+        header = header_to_share(file, dialect)
+        return CsvRuns(file, dialect, header) if header else None
 
     def _file(self, path: str) -> TextFile:
         return TextFile(path, encoding_for(path, self.options))

@@ -11,6 +11,7 @@ import functools
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,13 +46,14 @@ from mmaptool.schema.cells import (
     whole,
 )
 from mmaptool.schema.hints import retyping, shortened
-from mmaptool.schema.rows import Matrices, Records, Request, WrongGuess
+from mmaptool.schema.rows import Locate, Matrices, Records, Request, WrongGuess
 
 if TYPE_CHECKING:
     from mmaptool.inputs.tables.csv_repair import Repaired
 
 _COPIES = 6  # the most of a long record that a job holds, as measured
 _PLAIN_NUMBER = re.compile(rb"-?(?:0|[1-9][0-9]*)(?P<fraction>[.,][0-9]+(?:[eE][-+]?[0-9]+)?)?")
+_BYTES_PER_NUMBER = 24  # A line with more than this for each of its numbers is mostly text.
 _GAPS = ["", "NA", "NaN", "nan", "N/A", "NULL", "null"]  # the commonest; a block with any other is read as text
 
 
@@ -101,18 +103,18 @@ class CsvParser:
         if parsed is None:
             parsed = self._parse(b"".join(repaired().records), has_quotes=True)
             faults, blank_rows = [*faults, *repaired().faults], repaired().blank_rows
-        table, matrices = parsed
+        records = self._records(*parsed, lambda row: position.name_line(repaired().lines[row]))
+        return replace(records, faults=faults, blank=blank_rows)
+
+    def parse_if_regular(self, data: bytes, locate: Locate) -> Records | None:
+        """Parse a block that is UTF-8 and needs no mending, or return None."""
+        parsed = self._parse_if_regular(data) if self._names and is_utf8(data) else None
+        return parsed and self._records(*parsed, locate)
+
+    def _records(self, table: pa.Table, matrices: Matrices, locate: Locate) -> Records:
         packed, notation = set().union(*matrices), Notation(self._dialect.decimal, self._dialect.grouped)
-        return Records(
-            table.num_rows,
-            self._dialect.names,
-            {name: Cells(whole(table[name]), notation=notation) for name in self._names if name not in packed},
-            lambda row: position.name_line(repaired().lines[row]),
-            faults,
-            matrices,
-            blank=blank_rows,
-            optional=self._optional,
-        )
+        columns = {name: Cells(whole(table[name]), notation=notation) for name in self._names if name not in packed}
+        return Records(table.num_rows, self._dialect.names, columns, locate, (), matrices, optional=self._optional)
 
     def _repair(self, data: bytes, position: Position, guess: str | None) -> Repaired:
         """Mend the lines of a block that Arrow would misread, and warn of any columns whose spaces were trimmed."""
@@ -173,13 +175,16 @@ class CsvParser:
         Arrow parses the numbers where that is safe, which is fastest. Otherwise every column stays text.
         """
         table, matrices = self._parse_numbers(data, has_quotes) or (self._read_csv(data, has_quotes, {}), {})
-        if any(may_hold_zero(whole(table[name])) for name in self._request.may_widen.intersection(self._names)):
+        if any(_may_be_minus_zero(whole(table[name])) for name in self._request.may_widen.intersection(self._names)):
             self._check_for_minus_zero(data, has_quotes)
         return table, matrices
 
     def _parse_numbers(self, data: bytes, has_quotes: bool) -> tuple[pa.Table, Matrices] | None:
         """Have Arrow parse a block's numbers. Return None unless that gives what `schema` would make of the text."""
         number_types = self._number_types | self._guess_types(data)
+        if not self._matrices and data.find(b"\n") > _BYTES_PER_NUMBER * len(number_types):
+            # Among much text, casting a few integers afterwards costs less than searching all of it for codes.
+            number_types = {name: kind for name, kind in number_types.items() if not pa.types.is_integer(kind)}
         if not number_types:
             return None
         try:
@@ -236,6 +241,11 @@ class CsvParser:
             include_columns=list(types),
         )
         return pyarrow.csv.read_csv(pa.py_buffer(data), reading, parsing, conversion)
+
+
+def _may_be_minus_zero(column: pa.Array) -> bool:
+    """Return whether some cell of a column may have been written as -0, be it parsed already or still text."""
+    return b"-0" in bytes_of(column).values.tobytes() if column.type == pa.string() else may_hold_zero(column)
 
 
 def _are_numbers_right(table: pa.Table, matrices: Matrices, data: bytes, syntax: Syntax) -> bool:

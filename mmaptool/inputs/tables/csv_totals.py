@@ -9,6 +9,7 @@ from mmaptool.inputs.tables.csv_sample import is_value, sample_rows
 from mmaptool.inputs.tables.text_file import BLOCK_BYTES, last_line_end
 
 _LABEL = re.compile(r"(?:grand )?(?:totals?|totale|totaal|sum|summe|gesamt):?", re.IGNORECASE)
+_LABEL_STEMS = (b"tota", b"sum", b"gesamt")  # These are far quicker to look for.
 
 
 def find_totals(data: bytes, dialect: Dialect, previous: bytes = b"") -> int | None:
@@ -22,7 +23,8 @@ def find_totals(data: bytes, dialect: Dialect, previous: bytes = b"") -> int | N
         return None  # far too long for one, and for the copies that looking takes
     data = data.rstrip(b"\r\n \t" + dialect.syntax.delimiter)
     start = last_line_end(data)
-    if not _LABEL.search(data[start:].decode("latin-1")):
+    last_line = data[start:].lower()
+    if not any(stem in last_line for stem in _LABEL_STEMS):
         return None
     rows = sample_rows(data[start:], dialect.syntax)
     cells = {column: cell for row in rows for column, cell in enumerate(row.at(range(row.width))) if cell}

@@ -91,7 +91,7 @@ def _decode(record: bytes) -> Any:
     """Return a record's value, or raise a ValueError that says what is wrong with it."""
     try:
         value = _DECODER.decode(record.decode())
-        if json_syntax.may_hold_surrogates(record):
+        if b"\\ud" in record or b"\\uD" in record:
             json.dumps(value, ensure_ascii=False).encode()
     except RecursionError:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None

@@ -40,6 +40,7 @@ from mmaptool.units import KiB
 
 _MODEL_BYTES = 8 * KiB  # of each block, from which Arrow is told what to expect
 _STEP_BYTES = 384 * KiB  # Arrow is a tenth quicker on steps that stay in the CPU's cache than on a whole block
+_PROSE_BYTES = 32  # With more for each comma, records are mostly text, and joining the steps costs more than they save.
 _DECODER = json.JSONDecoder(object_pairs_hook=json_syntax.without_repeats)
 _ARROW_TYPES = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
@@ -92,8 +93,10 @@ class JsonParser:
         if not count or not is_utf8(lines):
             raise _Irregular("not every record is an object in UTF-8")
         first_lines_end = lines.find(b"\n", _MODEL_BYTES) + 1 or len(lines)
+        model = lines[:first_lines_end]
+        is_prose = len(model) > _PROSE_BYTES * model.count(b",")
         try:
-            names, table = self._read_like(lines[:first_lines_end], lines, count, _STEP_BYTES)
+            names, table = self._read_like(model, lines, count, len(lines) + 1 if is_prose else _STEP_BYTES)
         except pa.ArrowInvalid:  # perhaps a key or a fraction turns up only later, or a record outgrows a step
             names, table = self._read_like(lines, lines, count, len(lines) + 1)
         if len(table) != count:

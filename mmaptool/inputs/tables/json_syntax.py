@@ -130,7 +130,11 @@ def count_object_lines(data: bytes) -> int:
 
 def may_hold_surrogates(data: bytes) -> bool:
     """Return whether the text may escape half of a surrogate pair, which neither Arrow nor Python always refuses."""
-    return b"\\" in data and (b"\\ud" in data or b"\\uD" in data)
+    if b"\\" not in data:
+        return False
+    text = np.frombuffer(data, np.uint8)  # Python's own search for three bytes is slow, and holds the GIL.
+    escapes = np.flatnonzero(text[:-2] == ord("\\"))
+    return bool(np.isin(text[escapes[text[escapes + 1] == ord("u")] + 2], list(b"dD")).any())
 
 
 def without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -126,13 +126,13 @@ class _RowGroups:
         self._open_bytes = max(_OPEN_BYTES // 8, _OPEN_BYTES - self._bookkeeping)
 
     @functools.cached_property
-    def _shared_file(self) -> pq.ParquetFile:
+    def _shared_reader(self) -> pq.ParquetReader:
         return self._open()
 
     @functools.cached_property
     def _schema(self) -> pa.Schema:
         with reading(self.path, "Parquet"):
-            return self._shared_file.schema_arrow
+            return self._shared_reader.schema_arrow
 
     @functools.cached_property
     def _mapping(self) -> pa.Buffer:
@@ -140,8 +140,10 @@ class _RowGroups:
         with fs.open_arrow(self.path, mapped=True) as file:
             return file.read_buffer()
 
-    def _open(self, *, pre_buffer: bool = False, dictionaries: Sequence[int] = ()) -> pq.ParquetFile:
+    def _open(self, *, pre_buffer: bool = False, dictionaries: Sequence[int] = ()) -> pq.ParquetReader:
         """Open the file with pyarrow: mapped if it is local, and through a bounded buffer if it is remote.
+
+        Unlike a `ParquetFile`, the reader takes columns by number, and their names need not be unique.
 
         With `pre_buffer`, the reader serves only to check the footer. The columns numbered in `dictionaries` stay
         dictionary-encoded, so that their size can be measured safely.
@@ -154,7 +156,9 @@ class _RowGroups:
         else:
             file = fs.open_arrow(self.path)
             buffer_size = min(BATCH_BYTES, max(64 * KiB, 2 * BATCH_BYTES // max(1, self._metadata.num_columns)))
-        return pq.ParquetFile(
+        # Arrow's own allocator keeps what other threads have freed, which comes to over 100 MiB for columns of text.
+        reader = pq.ParquetReader(pa.system_memory_pool())
+        reader.open(
             file,
             metadata=self._metadata,
             pre_buffer=pre_buffer,
@@ -163,6 +167,7 @@ class _RowGroups:
             page_checksum_verification=True,
             coerce_int96_timestamp_unit=_int96_unit(self.path, fs.stamp(self.path)),
         )
+        return reader
 
     def layout(self, request: Request) -> FlatSchema:
         return FlatSchema(self._schema, self.path, request, lambda: self._metadata.num_rows)
@@ -205,7 +210,7 @@ class _RowGroups:
         # read no rows of it looks at the same entry, and raises an exception.
         with reading(self.path, "Parquet"):
             wanted = [leaf for place in layout.wanted for leaf in leaves[place]]
-            reader = self._open(pre_buffer=True).reader
+            reader = self._open(pre_buffer=True)
             for first in range(0, len(wanted), _WIDE_COLUMNS):  # each has a decoder for a moment
                 next(reader.iter_batches(0, numbers, wanted[first : first + _WIDE_COLUMNS], use_threads=False), None)
         groups = list(map(self._metadata.row_group, numbers))
@@ -221,7 +226,7 @@ class _RowGroups:
             # The footer counts a text that is repeated only once, however long it is, so a few rows are measured.
             if columns.repeats_text and piece_rows * columns.memory > BATCH_BYTES:
                 with reading(self.path, "Parquet"):
-                    reader = self._open(dictionaries=columns.leaves).reader
+                    reader = self._open(dictionaries=columns.leaves)
                     first_rows = _next_batch(reader.iter_batches(probed, groups, columns.leaves, use_threads=False))
                     row_bytes += max(0, bytes_per_row(first_rows) - columns.row_bytes)
         return max(1, min(most, int(BATCH_BYTES / max(row_bytes, 1))))
@@ -246,9 +251,8 @@ class _RowGroups:
 
         Different groups of columns are decoded apart, so their batches must line up to be joined into rows.
         """
-        # The public `iter_batches` takes names, which need not be unique.
-        file = self._shared_file if self._metadata.num_columns > _WIDE_COLUMNS else self._open()
-        batches = file.reader.iter_batches(step, range(piece.start, piece.stop or 0), leaves, use_threads=False)
+        reader = self._shared_reader if self._metadata.num_columns > _WIDE_COLUMNS else self._open()
+        batches = reader.iter_batches(step, range(piece.start, piece.stop or 0), leaves, use_threads=False)
         waiting: list[pa.RecordBatch] = []
         for start in range(0, rows, step):
             count = min(step, rows - start)

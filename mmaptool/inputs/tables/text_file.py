@@ -64,6 +64,7 @@ def may_hold_minus_zero(data: bytes, decimal_mark: str = ".") -> bool:
     for start in range(0, len(text), WINDOW_BYTES):
         window = text[start : start + WINDOW_BYTES + 2]
         found = (window[:-2] == ord("-")) & (window[1:-1] == ord("0")) & (window[2:] != ord(decimal_mark))
+        found[1:] &= window[:-3] - np.uint8(ord("0")) > 9  # Dates have a digit before their dashes.
         if not found.any():
             continue
         signs = start + np.flatnonzero(found)

@@ -214,7 +214,7 @@ def scanned(source):
     return frame.with_columns(polars.col("meta.day").str.to_date("%Y-%m-%d"))
 
 
-def with_polars(change=lambda frame: frame):
+def with_polars(change=lambda frame: frame, name="polars"):
     """Return a peer that streams a table, after a change to its lazy frame, to an Arrow file that can be mapped."""
 
     def peer(source, output):
@@ -224,7 +224,7 @@ def with_polars(change=lambda frame: frame):
             change(scanned(source)).sink_ipc(output, compression="uncompressed")
             sync(output)
 
-    return {"polars": peer}
+    return {name: peer}
 
 
 def shuffled(frame):
@@ -265,6 +265,16 @@ def lowered_and_measured(frame):
     return frame.select(polars.col("text").str.to_lowercase(), letters=polars.col("text").str.len_chars())
 
 
+def through_the_same_function(frame):
+    import polars
+
+    def call(rows):
+        return polars.DataFrame(lower_and_measure({"text": rows["text"].to_list()}))
+
+    schema = {"text": polars.String, "letters": polars.Int64}
+    return frame.select("text").map_batches(call, schema=schema, streamable=True)
+
+
 def our_statistics(source, output):
     import pyarrow.compute  # noqa: F401  # mmaptool imports it on first use, and a peer's imports are not timed.
 
@@ -292,7 +302,7 @@ def polars_statistics(source, output):
 def same_statistics(ours, theirs):
     """Compare with the output of our Python call, since the command's goes to the terminal."""
     printed = Path(ours.parent.parent, "0", ours.name).read_text()
-    own, other = json.loads(printed)["statistics"], json.loads(theirs.read_text())
+    own, other = json.loads(printed)["stats"], json.loads(theirs.read_text())
     for name in "id", "quantity":
         for measure in "min", "max", "mean", "std":
             np.testing.assert_allclose(own[name][measure], other[f"{name} {measure}"], rtol=1e-3)
@@ -342,7 +352,8 @@ CASES = {
         table(posts, ".parquet"),
         (20_000, 2_000_000),
         **converting(field="text", map=f"{__name__}:lower_and_measure"),
-        peers=with_polars(lowered_and_measured),
+        peers=with_polars(lowered_and_measured, "polars' own expressions")
+        | with_polars(through_the_same_function, "polars, with the same function"),
         check=same_columns,
     ),
     "stats": Case(

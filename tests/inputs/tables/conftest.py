@@ -102,5 +102,5 @@ def parsed(monkeypatch):
 
     monkeypatch.setattr(pyarrow.csv, "read_csv", lambda *arguments: seen.note(read_csv(*arguments)))
     monkeypatch.setattr(pyarrow.json, "read_json", lambda *arguments: seen.note(read_json(*arguments)))
-    monkeypatch.setattr(pyarrow.parquet.core, "ParquetReader", WatchedReader)
+    monkeypatch.setattr(pyarrow.parquet, "ParquetReader", WatchedReader)
     return seen

@@ -11,6 +11,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+import mmaptool
+from tests.conversion.helpers import snapshot
+
 
 def hard_number(rng):
     """Any float as programs print it, or 19 digits as near as can be to halfway between two floats."""
@@ -66,3 +69,39 @@ def test_mended_lines_are_as_python_reads_them(convert, small_blocks, seed):
 def test_escapes_are_read_as_python_reads_them(convert):
     texts = ["".join(map(chr, range(start, start + 256))) for start in (0, 0x780, 0xD700, 0xE000, 0xFF80, 0x10FF00)]
     assert convert("\n".join(json.dumps({"é\n": text}) for text in texts), suffix=".jsonl").lists() == {"é\n": texts}
+
+
+ODD_FILES = {
+    "plain": b"id,name,x\n7,b,0.5\n",
+    "no line end": b"id,name,x\n7,b,0.5",
+    "a byte order mark": b"\xef\xbb\xbfid,name,x\n7,b,0.5\n",
+    "other line ends": b"id,name,x\r\n7,b,0.5\r\n",
+    "other order": b"x,name,id\n0.5,b,7\n",
+    "no header": b"7,b,0.5\n",
+    "only a header": b"id,name,x\n",
+    "units": b"id,name,x\n,,kg\n7,b,0.5\n8,b,0.5\n9,b,0.5\n",
+    "totals": b"id,name,x\n7,b,0.5\nTotal,,0.5\n",
+    "thousands": b'id,name,x\n7,b,"1,234.5"\n',
+    "an open quote": b'id,name,x\n7,b,0.5\n8,"b,0.5\n',
+    "a short line": b"id,name,x\n7,b,0.5\n8\n",
+    "a blank row": b"id,name,x\n7,b,0.5\n,,\n",
+    "spare delimiters": b"id,name,x\n7,b,0.5,\n",
+    "cp1252": b"id,name,x\n7,caf\xe9,0.5\n",
+    "a word": b"id,name,x\n7,b,0.5\n8,b,oops\n",
+}
+
+
+@pytest.mark.parametrize("odd", ODD_FILES.values(), ids=ODD_FILES)
+@pytest.mark.filterwarnings("ignore")
+def test_many_small_files_give_what_each_gives_alone(tmp_path, override, odd):
+    (tmp_path / "in").mkdir()
+    for number in range(5):
+        usual = f'id,name,x\n{number},"a, b",1.5\n{number},c,2.5\n'.encode()
+        (tmp_path / "in" / f"{number}.csv").write_bytes(odd if number == 2 else usual)
+    outcomes = []
+    for many in 2, 99:
+        override({"inputs._MANY_FILES": many})
+        out = tmp_path / str(many)
+        report = mmaptool.convert(tmp_path / "in", out, field=["id:int64", "name", "x:float64"], skip_bad=True)
+        outcomes.append((report.to_dict()["account"], snapshot(out)))
+    assert outcomes[0] == outcomes[1]
