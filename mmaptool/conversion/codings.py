@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,10 +12,12 @@ from typing import Any
 from mmaptool.errors import InputError, UsageError
 from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
+from mmaptool.inputs.reader import Input
 from mmaptool.inputs.vocabulary import Vocabulary
 from mmaptool.schema.coding import Coding
 from mmaptool.schema.id_hashing import MOST_BUCKETS, Buckets
 from mmaptool.shell import quoted
+from mmaptool.store.compact import compact
 from mmaptool.units import parse_shape
 
 VOCABULARY, HASH = "--vocabulary", "--hash"
@@ -70,6 +73,17 @@ def _buckets(columns: str, value: str) -> Buckets:
         cause = f"{HASH} {columns}={value} does not give a number of buckets"
         raise UsageError(cause, f"give a whole number from 1 to {MOST_BUCKETS:,}")
     return Buckets(size)
+
+
+def without_vocabularies(inputs: Sequence[Input], codings: Sequence[Coding]) -> Sequence[Input]:
+    """Return the inputs without any vocabulary that was found beside them in a folder, where it would pass for rows."""
+    paths = {fs.resolve(coding.value) for coding in codings if coding.flag == VOCABULARY}
+    names = set(map(fs.name, paths))
+
+    def is_vocabulary(item: Input) -> bool:
+        return item.root is not None and fs.name(item.path) in names and fs.resolve(item.path) in paths
+
+    return compact(itertools.filterfalse(is_vocabulary, inputs)) or inputs
 
 
 def recorded_options(codings: Sequence[Coding]) -> dict[str, Any]:

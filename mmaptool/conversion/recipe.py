@@ -68,6 +68,10 @@ class Recipe:
             from mmaptool.conversion.codings import with_codings
 
             reading = with_codings(reading)
+        if reading.codings:
+            from mmaptool.conversion.codings import without_vocabularies
+
+            inputs, among = (without_vocabularies(each, reading.codings) for each in (inputs, among))
         intake = Intake(inputs, _options_before_steps(inputs, reading), among)
         encoder = None
         if reading.tokenizer:

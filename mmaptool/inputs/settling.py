@@ -28,7 +28,7 @@ from mmaptool.schema.assembly import Assembly, needs_cells
 from mmaptool.schema.choice import INT64, Choice, choose, is_safe_guess, only_widens
 from mmaptool.schema.evidence import Evidence, Profile, Questions
 from mmaptool.schema.groups import GROUP_FIELD, group_keys
-from mmaptool.schema.id_precedent import meaning_of_ids, refuse_other_codes
+from mmaptool.schema.id_precedent import meaning_with_ids, refuse_other_codes
 from mmaptool.schema.inquiry import Inquiry, lacks_categories, profile_of
 from mmaptool.schema.picks import GROUP, UnknownColumnError, columns_of
 from mmaptool.schema.rows import Batch, NeedsMemory, Records, Request, WrongGuess, check_width, join_batches
@@ -387,7 +387,7 @@ def _conventions(intake: Intake, choices: Sequence[Choice]) -> dict[str, Any]:
         with contextlib.suppress(InputError):  # The error is met again when that input is read.
             formats[name] |= reader.conventions(next(item for item in intake.inputs if item.format.name == name))
         if intake.options.codings:
-            formats[name]["meaning"] = formats[name].get("meaning", {}) | meaning_of_ids(choices)
+            formats[name]["meaning"] = meaning_with_ids(formats[name].get("meaning", {}), choices)
     codings = [[coding.flag, coding.columns, coding.value] for coding in intake.options.codings]
     dates = {
         choice.spec.name: {"zoned": choice.zoned, "order": choice.date_order}

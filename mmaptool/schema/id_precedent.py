@@ -13,9 +13,17 @@ from mmaptool.schema.coding import IDS_OF, Coding
 _CONVERT_AGAIN = "convert all the data again"
 
 
-def meaning_of_ids(choices: Sequence[Choice]) -> dict[str, Any]:
-    """Return the manifest's record of each field that holds the codes of ids."""
-    return {IDS_OF + name: coding.coder.record for choice in choices for name, coding in _codings(choice) if coding}
+def meaning_with_ids(meaning: Mapping[str, Any], choices: Sequence[Choice]) -> dict[str, Any]:
+    """Add how each field's ids are coded to what an input says that its values mean, for the manifest.
+
+    Raise if the input is a dataset whose field holds codes already, since those would be taken for ids.
+    """
+    coded = {name: coding for choice in choices for name, coding in _codings(choice) if coding}
+    for name, coding in coded.items():
+        if IDS_OF + name in meaning:
+            cause = f"{name!r} of the input was already coded by {_described(meaning[IDS_OF + name])}"
+            raise UsageError(f"{cause}, so {coding} would code it twice", "convert the files that have the raw ids")
+    return {**meaning, **{IDS_OF + name: coding.coder.record for name, coding in coded.items()}}
 
 
 def refuse_other_codes(choices: Sequence[Choice], precedent: Precedent) -> None:

@@ -16,8 +16,18 @@ import mmaptool
 from mmaptool.errors import MmaptoolError
 from tests.conversion.helpers import manifest_of, snapshot
 from tests.inputs.tables.conftest import Converted
+from tests.remote import stand_ins
 
 SUFFIXES = [".csv", ".jsonl", ".parquet"]
+STOPS_ONCE = """
+from pathlib import Path
+def step(batch):
+    mark = Path(__file__).with_name("stopped")
+    if batch["row"][-1] > 700 and not mark.exists():
+        mark.touch()
+        raise KeyboardInterrupt
+    return batch
+"""
 
 
 def save(path, **columns):
@@ -207,12 +217,28 @@ def test_an_append_keeps_the_codes(tmp_path):
     assert "already stands for its unknown ids" in refusal(days[0], tmp_path / "like", like=out)
 
 
+def test_a_vocabulary_beside_the_tables_is_no_input(tmp_path):
+    (tmp_path / "in").mkdir()
+    save(tmp_path / "in" / "a.csv", item=[7], price=[5])
+    mmaptool.convert(tmp_path / "in", tmp_path / "out", vocabulary={"item": listed(tmp_path / "in" / "v.txt", [3, 7])})
+    save(tmp_path / "in" / "b.csv", item=[3], price=[5])
+    mmaptool.convert(tmp_path / "in", tmp_path / "out", append=True)
+    assert Converted(tmp_path / "out")["item"].tolist() == [1, 0]
+
+
+def test_too_many_categories_lead_to_these_options(tmp_path, override):
+    override({"schema.MAX_CATEGORIES": 1})
+    message = refusal(save(tmp_path / "a.csv", item=[1, 2]), tmp_path / "out", field="item:category")
+    assert "--vocabulary item=FILE" in message.replace('"', "") and "--hash item=N" in message.replace('"', "")
+
+
 def test_a_copy_remembers_how_it_was_coded(tmp_path):
     table = save(tmp_path / "a.csv", item=[1], price=[5])
     for name, size in ("nine", 9), ("ten", 10):
         mmaptool.convert(table, tmp_path / name, hash={"item": size})
     mmaptool.convert(tmp_path / "nine", tmp_path / "copy")
     assert "the ids of item" in refusal(tmp_path / "ten", tmp_path / "copy", append=True)
+    assert "code it twice" in refusal(tmp_path / "copy", tmp_path / "twice", hash="item=9")
     assert "was coded by a hash below 9" in refusal(table, tmp_path / "copy", append=True)
 
 
@@ -243,3 +269,43 @@ def test_lists_of_categories(tmp_path, small_blocks, suffix):
         ["c"],
         ["c", "z"],
     ]
+
+
+def test_a_remote_vocabulary_is_read_and_its_secret_is_not_recorded(tmp_path):
+    table = save(tmp_path / "a.csv", item=["b", "a"], price=[1, 2])
+    with stand_ins.Server(stand_ins.Site) as site:
+        site.files["items.txt"], site.secret = b"a\nb\n", "open-sesame"
+        mmaptool.convert(table, tmp_path / "out", vocabulary=f"item={site.url}/items.txt?Signature=open-sesame")
+    assert Converted(tmp_path / "out")["item"].tolist() == [1, 0]
+    assert "sesame" not in json.dumps(manifest_of(tmp_path / "out"))
+
+
+def test_a_stopped_conversion_goes_on_only_with_the_same_vocabulary(tmp_path, small_blocks):
+    table = save(tmp_path / "a.csv", item=[row % 3 for row in range(900)], row=list(range(900)))
+    (tmp_path / "step.py").write_text(STOPS_ONCE)
+    options = {"vocabulary": {"item": tmp_path / "v"}, "map": f"{tmp_path / 'step.py'}:step", "shard_rows": 100}
+    listed(tmp_path / "v", [2, 1, 0])
+    with pytest.raises(KeyboardInterrupt):
+        mmaptool.convert(table, tmp_path / "out", **options)
+    listed(tmp_path / "v", [0, 1, 2])
+    assert "cannot carry on: --vocabulary was" in refusal(table, tmp_path / "out", **options)
+    listed(tmp_path / "v", [2, 1, 0])
+    mmaptool.convert(table, tmp_path / "out", **options)
+    assert Converted(tmp_path / "out")["item"].tolist() == [2, 1, 0] * 300
+
+
+@pytest.mark.slow
+def test_a_cluster_gives_the_same_codes(tmp_path, monkeypatch):
+    from tests.conversion.test_cluster import Cluster  # It skips this test if Dask is missing.
+
+    monkeypatch.chdir(tmp_path)
+    for number in range(20):
+        save(tmp_path / f"{number}.csv", item=[f"i{number}"], user=[number])
+    listed(tmp_path / "v", [f"i{number}" for number in range(30, 0, -1)])
+    options = {"vocabulary": "item=v", "hash": "user=7", "unknown": "last"}
+    (tmp_path / "elsewhere").mkdir()
+    with Cluster(tmp_path / "elsewhere") as cluster:
+        cluster.add_workers(1)
+        mmaptool.convert("*.csv", "there", scheduler=cluster.address, **options)
+    mmaptool.convert("*.csv", "here", **options)
+    assert snapshot("there") == snapshot("here")
