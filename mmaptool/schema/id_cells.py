@@ -33,6 +33,7 @@ _ITEM = re.compile(rf"""{_QUOTED}|[^\[\],\s'"]+""")
 _LIST = rf"^\s*\[\s*(?:(?:{_ITEM.pattern})\s*(?:,\s*)?)*\]\s*$"
 _SIMPLE_ITEM = r"""[^\[\],\s'"\\]+"""
 _SIMPLE_LIST = rf"""^\[(?:(?:'{_SIMPLE_ITEM}'|"{_SIMPLE_ITEM}")(?:,\s*|\s+|\]$))*\]?$"""
+_MISSING_ITEMS = ("None", "null", "nan", "NaN")  # in a list, and not in quotes
 _BRACKETED_WORD = r"^\[[A-Za-z_]+\]$"  # such as [deleted] or [PAD], which is more likely an id than a list
 
 
@@ -81,7 +82,11 @@ def lists_of_ids(cells: Cells) -> tuple[Cells, Mask]:
     text = cells.values
     letters = bytes_of(text).values.tobytes()
     if b"'" not in letters and b'"' not in letters:
-        return as_lists(cells)
+        lists, others = as_lists(cells)
+        if any(word.encode() in letters for word in _MISSING_ITEMS):
+            is_missing = values_of(compute().is_in(lists.values, value_set=strings(_MISSING_ITEMS)))
+            lists = replace(lists, values=text_array(bytes_of(lists.values), is_missing))
+        return lists, others
     is_gap = _is_gap(text)
     if (matches(text, _SIMPLE_LIST) | is_gap).all():  # Without their quotes, these items still stay apart.
         unquoted = compute().replace_substring(compute().replace_substring(text, "'", ""), '"', "")
@@ -97,10 +102,10 @@ def _is_gap(text: pa.Array) -> Mask:
     return nulls_of(text) | matches(text, spelling.whole_cell(spelling.NOT_A_NUMBER, spelling.MARKER))
 
 
-def _unquoted(item: str) -> str:
-    """Return the text of one item of a list, which JSON or Python may have put in quotes."""
+def _unquoted(item: str) -> str | None:
+    """Return the text of one item of a list, which JSON or Python may have put in quotes, or None."""
     if item[0] not in "'\"":
-        return item
+        return None if item in _MISSING_ITEMS else item
     if "\\" not in item:
         return item[1:-1]
     try:

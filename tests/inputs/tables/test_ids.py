@@ -157,6 +157,14 @@ def test_missing_ids_and_whole_floats(convert, tmp_path, suffix):
         assert convert(table, hash="item=99")["item"].tolist() == [bucket(42, 99), 0, bucket(7, 99)]
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("known", [7, "a"])
+def test_an_id_may_be_missing_within_a_list(convert, tmp_path, suffix, known):
+    table = save(tmp_path / f"a{suffix}", items=[[known, None], [known]], price=[1, 2])
+    codes = convert(table, hash="items=99", fill="items=none").lists()["items"]
+    assert codes == [[bucket(known, 99), bucket("none", 99)], [bucket(known, 99)]]
+
+
 def test_what_is_no_id_is_refused(tmp_path):
     assert "row 1" in refusal(save(tmp_path / "a.parquet", item=[1.0, 1.5]), tmp_path / "out", hash="item=9")
     table = save(tmp_path / "a.csv", item=["[1, 2]", "[3]", "[4, 5"], price=[1, 2, 3])
