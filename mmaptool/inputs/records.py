@@ -13,7 +13,7 @@ from mmaptool.errors import InputError
 from mmaptool.inputs.content import is_measuring
 from mmaptool.inputs.intake import TINY_BYTES, Intake, Skipped, total_rows
 from mmaptool.inputs.reader import BATCH_BYTES, Block, Input, Piece, Sample
-from mmaptool.inputs.small_files import JoinsSmallFiles, SmallFile
+from mmaptool.inputs.small_files import JoiningReader, SmallFile
 from mmaptool.inputs.source import Part
 from mmaptool.schema.assembly import collate
 from mmaptool.schema.inquiry import Inquiry
@@ -57,23 +57,22 @@ class RecordReader:
         for part in parts:
             for piece in part.detail:
                 reader = self.intake.reader(piece.item) if may_join and piece.detail is None else None
-                if isinstance(reader, JoinsSmallFiles) and reader.may_join(piece):
+                if isinstance(reader, JoiningReader) and reader.may_join(piece):
                     yield piece.item, SmallFile(piece, request)
                 else:
                     yield from self._entries_of(piece, request)
 
-    def _with_small_files_opened(self, group: Sequence[Entry]) -> Iterator[Entry]:
+    def opened(self, group: Sequence[Entry]) -> Iterator[Entry]:
         """Yield a group's entries, with blocks in place of its small files: one for many, where they are alike."""
-        for are_small, entries in itertools.groupby(group, lambda entry: isinstance(entry[1], SmallFile)):
-            if not are_small:
+        for small_format, entries in itertools.groupby(group, _format_if_small):
+            if not small_format:
                 yield from entries
                 continue
             files = [content for _, content in entries if isinstance(content, SmallFile)]
-            item, request = files[0].piece.item, files[0].request
-            reader = self.intake.reader(item)
-            assert isinstance(reader, JoinsSmallFiles)
-            for each in reader.joined([file.piece for file in files], request):
-                yield from self._entries_of(each, request) if isinstance(each, Piece) else [(item, each)]
+            reader, request = self.intake.reader(files[0].piece.item), files[0].request
+            assert isinstance(reader, JoiningReader)
+            for piece, block in reader.joined([file.piece for file in files], request):
+                yield from [(piece.item, block)] if block else self._entries_of(piece, request)
 
     def _entries_of(self, piece: Piece, request: Request) -> Iterator[Entry]:
         """Yield the undecoded blocks or samples of one piece of a file, each with the input that it is from.
@@ -118,7 +117,7 @@ class RecordReader:
         samples: list[tuple[Sample, dict[str, Value]]] = []
         notes: list[str] = []
         tally: Counter[str] = Counter()
-        for item, content in self._with_small_files_opened(group):
+        for item, content in self.opened(group):
             try:
                 if isinstance(content, Sample):
                     samples.append((content, self._load(item, content)))
@@ -192,6 +191,11 @@ class RecordReader:
             has_new_names = not inquiry.ignores_others and not set(names) <= set(inquiry.names)
             if has_new_names or inquiry.lacks_essentials(names):
                 raise WrongGuess
+
+
+def _format_if_small(entry: Entry) -> str | None:
+    item, content = entry
+    return item.format.name if isinstance(content, SmallFile) else None
 
 
 def _rows_in(content: Block | Sample | SmallFile | Skipped) -> int | None:

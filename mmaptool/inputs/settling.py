@@ -292,12 +292,14 @@ def _profile_of(
     # Only decoding tells which rows are to be skipped, and so have no say in the types.
     request = replace(request, whole=options.skip_bad, types_only=not options.skip_bad)
     for group in itertools.islice(reader.groups(part, request), most_groups):
-        item, _ = group[0]
-        notes_keys = not item.error and reader.intake.reader(item).columns_vary and not options.takes_all
-        for records in reader.read(group)[0]:
-            profile.add(profile_of(records, questions))
-            if notes_keys and records.count:
-                profile.add(Profile(keys={item.path: dict.fromkeys(records.names)}))
+        has_keys = any(not item.error and reader.intake.reader(item).columns_vary for item, _ in group)
+        notes_keys = has_keys and not options.takes_all
+        for entries in ([entry] for entry in reader.opened(group)) if notes_keys else [group]:
+            for records in reader.read(entries)[0]:
+                profile.add(profile_of(records, questions))
+                item, _ = entries[0]
+                if notes_keys and records.count and reader.intake.reader(item).columns_vary:
+                    profile.add(Profile(keys={item.path: dict.fromkeys(records.names)}))
     return profile
 
 

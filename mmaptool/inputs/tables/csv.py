@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from mmaptool.errors import InputError
-from mmaptool.inputs.content import COMPRESSION_SUFFIXES, head_as_text
-from mmaptool.inputs.reader import PART_BYTES, Block, Input, Outline, Piece, Probe, TableReader
+from mmaptool.inputs.content import head_as_text
+from mmaptool.inputs.reader import PART_BYTES, Block, Input, Outline, Piece, Probe
 from mmaptool.inputs.registry import format_named
-from mmaptool.inputs.small_files import JoinsSmallFiles
+from mmaptool.inputs.small_files import JoiningReader
 from mmaptool.inputs.tables.csv_agreement import Agreement
 from mmaptool.inputs.tables.csv_dialect import Dialect, sniff
 from mmaptool.inputs.tables.csv_precedent import Follower, conventions_of
@@ -28,16 +28,13 @@ from mmaptool.inputs.tables.text_file import (
     count_lines,
     encoding_for,
 )
-from mmaptool.schema.rows import INDEX_NAME, Doubt, Request, WrongCut
+from mmaptool.schema.rows import INDEX_NAME, Doubt, Locate, Records, Request, WrongCut
 from mmaptool.store.compact import compact
 from mmaptool.store.schema import FieldSpec
-from mmaptool.units import KiB, MiB
-
-_SMALL_BYTES = 256 * KiB
-_MANY_FILES = 16  # With fewer, joining them saves nothing that anyone would notice.
+from mmaptool.units import MiB
 
 
-class CsvReader(TableReader, JoinsSmallFiles):
+class CsvReader(JoiningReader):
     """A CsvReader cuts delimited files where records end. A piece is a range of bytes.
 
     The pieces of a large file carry its dialect as their detail, so that another machine need not find it again.
@@ -160,19 +157,17 @@ class CsvReader(TableReader, JoinsSmallFiles):
             yield Block(parser.no_rows, 0)
 
     def may_join(self, piece: Piece) -> bool:
-        item = piece.item
-        is_small = item.size <= _SMALL_BYTES and not item.path.lower().endswith(COMPRESSION_SUFFIXES)
-        return is_small and not item.start and self._runs is not None
+        return super().may_join(piece) and self._runs is not None
 
-    def joined(self, pieces: Sequence[Piece], request: Request) -> Iterator[Block | Piece]:
-        assert self._runs
-        return self._runs.joined(pieces, request, lambda piece: self.table_blocks(piece, request))
+    def lines_to_join(self, text: bytes, request: Request) -> bytes:
+        return self._runs.rows_of(text) if self._runs else b""
+
+    def parse_joined(self, lines: bytes, request: Request, locate: Locate) -> Records | None:
+        return self._runs.parse(lines, request, locate) if self._runs else None
 
     @functools.cached_property
     def _runs(self) -> CsvRuns | None:
         """Return what joins small files that are written like the first, or None if each must be read alone."""
-        if len(self.inputs) < _MANY_FILES or self._partitions or self.options.na:
-            return None
         path = next(item.path for item in self.inputs if item.format.name == "csv")
         try:
             file, dialect = self._file(path), self._dialect(path)

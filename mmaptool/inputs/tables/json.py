@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from mmaptool.errors import DamagedError, InputError
 from mmaptool.files import fs
 from mmaptool.inputs.content import head_as_text, inner_suffix
-from mmaptool.inputs.reader import PART_BYTES, Block, Input, Outline, Piece, Probe, TableReader
+from mmaptool.inputs.reader import PART_BYTES, Block, Input, Outline, Piece, Probe
 from mmaptool.inputs.registry import format_named
+from mmaptool.inputs.small_files import JoiningReader
 from mmaptool.inputs.tables import json_syntax
 from mmaptool.inputs.tables.json_document import JsonDocument, JsonExcerpt, JsonMember, read_document
 from mmaptool.inputs.tables.text_file import (
@@ -27,11 +28,12 @@ from mmaptool.inputs.tables.text_file import (
 )
 from mmaptool.schema.hints import shortened
 from mmaptool.schema.picks import mentioned
-from mmaptool.schema.rows import Request
+from mmaptool.schema.rows import Locate, Records, Request
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import MiB
 
 BLOCK_BYTES = 1 * MiB  # as Python objects, it takes up to 30 times as much
+_LINES_SUFFIXES = (".jsonl", ".ndjson")
 _START_OF_OBJECT = rb'\s*(?:\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:'
 _LISTS_OF_NUMBERS = rb"\s*\[[\s\[]*-?\d[-+.eE\d]*\s*,[-+.eE\d\s,\[\]]*\Z"
 
@@ -46,7 +48,7 @@ class _Layout(NamedTuple):
     note: str | None = None  # a judgement that the user should hear of
 
 
-class JsonReader(TableReader):
+class JsonReader(JoiningReader):
     """A JsonReader cuts JSON Lines at line ends, and reads any other JSON in order. A piece is a range of bytes."""
 
     columns_vary = True
@@ -134,6 +136,25 @@ class JsonReader(TableReader):
         if awaits_closing:
             raise DamagedError(f"{path} ends before its array is closed", "fetch or export it again")
 
+    def may_join(self, piece: Piece) -> bool:
+        earlier = self.options.precedent.options if self.options.precedent else {}
+        reads_otherwise = any(earlier.get(name) or getattr(self.options, name) for name in ("encoding", "skip_rows"))
+        return super().may_join(piece) and piece.item.path.endswith(_LINES_SUFFIXES) and not reads_otherwise
+
+    def lines_to_join(self, text: bytes, request: Request) -> bytes:
+        """Return JSON Lines, unless their first record lacks a picked key: a whole file that does is an error."""
+        if self.options.takes_all:
+            return text if text.startswith(b"{") else b""
+        wanted = {name.partition(".")[0] for name in request.columns or ()}
+        first_line = text[: text.index(b"\n")]
+        has_members = all(b'"%b"' % name.rpartition(".")[2].encode() in first_line for name in request.columns or ())
+        return text if wanted and has_members and wanted <= _keys_of_first_line(first_line) else b""
+
+    def parse_joined(self, lines: bytes, request: Request, locate: Locate) -> Records | None:
+        from mmaptool.inputs.tables.json_parser import JsonParser  # It loads pyarrow.
+
+        return JsonParser("lines", request).parse_if_regular(lines, locate)
+
     def _file(self, path: str) -> TextFile:
         return TextFile(path, encoding_for(path, self.options))
 
@@ -160,7 +181,7 @@ class JsonReader(TableReader):
         head = file.head(SAMPLE_BYTES)
         lines_above = self._lines_above(head)
         head = after_lines(head, lines_above)
-        named_lines = inner_suffix(path) in (".jsonl", ".ndjson")
+        named_lines = inner_suffix(path) in _LINES_SUFFIXES
         style = json_syntax.style_of(head, named_lines=named_lines)
         is_surely_lines = named_lines and style == "lines"
         if is_surely_lines or lines_above or not head.lstrip().startswith(b"{"):

@@ -35,7 +35,7 @@ from mmaptool.schema.cells import (
     values_of,
     whole,
 )
-from mmaptool.schema.rows import INDEX_NAME, Records, Request, WrongGuess
+from mmaptool.schema.rows import INDEX_NAME, Locate, Records, Request, WrongGuess
 from mmaptool.units import KiB
 
 _MODEL_BYTES = 8 * KiB  # of each block, from which Arrow is told what to expect
@@ -60,15 +60,24 @@ class JsonParser:
         claim_memory(data, position, self._request, json_irregular.memory_to_read)
 
     def parse(self, data: bytes, position: Position) -> Records:
-        """Parse a block of JSON records into columns: with Arrow, which is fast, or else with the standard library.
+        """Parse a block of JSON records into columns: with Arrow, which is fast, or else with the standard library."""
+        line_numbers = functools.cache(lambda: [line for line, _ in json_syntax.numbered_records(data, self._style)])
+        records = self.parse_if_regular(data, lambda row: position.name_line(line_numbers()[row]))
+        return records or self._checked(json_irregular.read_irregular(data, position, self._style, self._request), data)
+
+    def parse_if_regular(self, data: bytes, locate: Locate) -> Records | None:
+        """Parse a block with Arrow, or return None if Arrow would fail or misread it."""
+        try:
+            records = self._parse_with_arrow(data, locate)
+        except (ValueError, RecursionError):  # which Arrow's own errors are too
+            return None
+        return self._checked(records, data)
+
+    def _checked(self, records: Records, data: bytes) -> Records:
+        """Return a block's records with any index of pandas marked as optional.
 
         Raise `WrongGuess` for a -0 in a column that was guessed to hold integers, which would lose its sign.
         """
-        try:
-            records = self._parse_with_arrow(data, position)
-        except (ValueError, RecursionError):  # which Arrow's own errors are too
-            records = None
-        records = records or json_irregular.read_irregular(data, position, self._style, self._request)
         indexes = frozenset(filter(INDEX_NAME.fullmatch, records.names))
         if indexes:
             records = replace(records, optional=frozenset(name for name in indexes if _numbers_rows(name, data)))
@@ -77,7 +86,7 @@ class JsonParser:
             raise WrongGuess  # only a survey can tell whether it is an integer or a float
         return records
 
-    def _parse_with_arrow(self, data: bytes, position: Position) -> Records:
+    def _parse_with_arrow(self, data: bytes, locate: Locate) -> Records:
         """Parse a block of JSON records with Arrow, which is the fast path.
 
         Raise ValueError wherever Arrow would fail or misread them, so that the caller falls back on the standard
@@ -103,8 +112,7 @@ class JsonParser:
             raise _Irregular("a line does not hold exactly one record")
         if json_syntax.may_hold_surrogates(lines) and not all(map(is_valid, table.columns)):
             raise _Irregular("a string holds half of a surrogate pair")
-        line_numbers = functools.cache(lambda: [line for line, _ in json_syntax.numbered_records(data, self._style)])
-        return Records(count, names, self._columns(table), lambda row: position.name_line(line_numbers()[row]))
+        return Records(count, names, self._columns(table), locate)
 
     def _read_like(self, model: bytes, lines: bytes, count: int, step: int) -> tuple[Sequence[str], pa.Table]:
         """Have Arrow parse `count` JSON lines, expecting the keys and types of the sample lines in `model`.

@@ -162,6 +162,22 @@ def small_csvs(path, count):
         polars.DataFrame(short_floats(np.random.default_rng(number), 100)).write_csv(path / f"{number:06d}.csv")
 
 
+def folder_of(columns, suffix):
+    """Return the maker of a folder with so many tables of 100 rows."""
+
+    @kept(f"folder-of-{columns.__name__}{suffix}-{{}}")
+    def folder(path, count):
+        import polars
+
+        path.mkdir()
+        frame = polars.concat(map(polars.from_arrow, blocks(columns, 100 * count)))
+        for number, rows in enumerate(frame.iter_slices(100)):
+            write = rows.write_parquet if suffix == ".parquet" else rows.write_ndjson
+            write(path / f"{number:06d}{suffix}")
+
+    return folder
+
+
 def polars_matrix(source, output):
     """Save a table of floats as one matrix of float32. polars is told the types, which mmaptool has to find."""
     import polars
@@ -205,6 +221,9 @@ def scanned(source):
     """Return a lazy polars frame of any table, with its dates parsed and a column for each nested member."""
     import polars
 
+    if source.is_dir():
+        paths = sorted(source.iterdir())
+        return polars.scan_parquet(paths) if paths[0].suffix == ".parquet" else polars.scan_ndjson(paths)
     if source.suffix == ".csv":
         return polars.scan_csv(source, try_parse_dates=True)
     frame = polars.scan_parquet(source) if source.suffix == ".parquet" else polars.scan_ndjson(source)
@@ -333,6 +352,8 @@ CASES = {
     "gzip": matrix_case("Gzipped CSV", gzipped_csv),
     "parquet": matrix_case("Parquet of floats", table(short_floats, ".parquet"), (35_000, 3_500_000)),
     "folder": matrix_case("CSVs of 100 rows each", small_csvs, (100, 1500)),
+    "json_folder": columns_case("JSON Lines files of 100 rows each", folder_of(posts, ".jsonl"), (100, 1500)),
+    "parquet_folder": columns_case("Parquet files of 100 rows each", folder_of(posts, ".parquet"), (100, 1500)),
     "vectors": columns_case("JSON Lines of lists of numbers", table(vectors, ".jsonl"), (3500, 350_000)),
     "orders": columns_case("CSV of integers, dates and text", table(orders, ".csv"), (20_000, 2_000_000), scales=True),
     "documents": columns_case(

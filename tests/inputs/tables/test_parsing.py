@@ -91,17 +91,45 @@ ODD_FILES = {
 }
 
 
-@pytest.mark.parametrize("odd", ODD_FILES.values(), ids=ODD_FILES)
-@pytest.mark.filterwarnings("ignore")
-def test_many_small_files_give_what_each_gives_alone(tmp_path, override, odd):
-    (tmp_path / "in").mkdir()
-    for number in range(5):
-        usual = f'id,name,x\n{number},"a, b",1.5\n{number},c,2.5\n'.encode()
-        (tmp_path / "in" / f"{number}.csv").write_bytes(odd if number == 2 else usual)
+ODD_JSON = {
+    "plain": b'{"id": 7, "name": "b", "x": 0.5}\n',
+    "no line end": b'\xef\xbb\xbf{"id": 7, "name": "b", "x": 0.5}',
+    "an absent key": b'{"id": 7, "name": "b"}\n',
+    "other keys": b'{"key": 7}\n',
+    "several lines": b'{"id": 7, "name": "b",\n "x": 0.5}\n',
+    "a broken line": b'{"id": 7, "name": "b", "x": 0.5}\n{"id": 8,\n',
+    "a word": b'{"id": 7, "name": "b", "x": 0.5}\n\n{"id": 8, "name": "b", "x": "oops"}\n',
+}
+
+
+def assert_the_same_joined_or_alone(folder, override, files, suffix, **options):
+    (folder / "in").mkdir()
+    for number, content in enumerate(files):
+        (folder / "in" / f"{number}{suffix}").write_bytes(content)
     outcomes = []
     for many in 2, 99:
         override({"inputs._MANY_FILES": many})
-        out = tmp_path / str(many)
-        report = mmaptool.convert(tmp_path / "in", out, field=["id:int64", "name", "x:float64"], skip_bad=True)
-        outcomes.append((report.to_dict()["account"], snapshot(out)))
+        try:
+            report = mmaptool.convert(folder / "in", folder / str(many), **options)
+            outcomes.append((report.to_dict()["account"], snapshot(folder / str(many))))
+        except mmaptool.MmaptoolError as error:
+            outcomes.append(error.cause)
     assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.parametrize("odd", ODD_FILES.values(), ids=ODD_FILES)
+@pytest.mark.parametrize("delimiter", [b",", b"\t"])
+@pytest.mark.filterwarnings("ignore")
+def test_many_small_csv_files_give_what_each_gives_alone(tmp_path, override, odd, delimiter):
+    usual = b"id,name,x\n1,a b,1.5\n2,c,2.5\n"
+    files = [each.replace(b",", delimiter) for each in (usual, usual, odd, usual)]
+    fields = ["id:int64", "name", "x:float64"]
+    assert_the_same_joined_or_alone(tmp_path, override, files, ".csv", field=fields, skip_bad=True)
+
+
+@pytest.mark.parametrize("odd", ODD_JSON.values(), ids=ODD_JSON)
+@pytest.mark.parametrize("fields", [[], ["name:text", "x:float64"]])
+@pytest.mark.filterwarnings("ignore")
+def test_many_small_json_files_give_what_each_gives_alone(tmp_path, override, odd, fields):
+    usual = b'{"id": 1, "name": "a", "x": 1.5}\n' * 2
+    assert_the_same_joined_or_alone(tmp_path, override, [usual, usual, odd, usual], ".jsonl", field=fields)
