@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Sequence
+from json.encoder import encode_basestring
 from typing import Any
 
 import numpy as np
@@ -138,13 +139,17 @@ def _is_list_for_text(value: Any, request: Request, depth: int = 0) -> bool:
 
 def _as_json(value: Any, depth: int = 0) -> str:
     """Return a parsed value as JSON again, for a text field. Its numbers keep the spelling that they had."""
+    if type(value) is str:
+        return encode_basestring(value)
     if isinstance(value, _Number):
         return value
-    if depth > MAX_DEPTH or not isinstance(value, dict | list):
+    if depth > MAX_DEPTH or not isinstance(value, (dict, list)):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, list):
-        return "[" + ", ".join(_as_json(item, depth + 1) for item in value) + "]"
-    return "{" + ", ".join(f"{_as_json(key)}: {_as_json(item, depth + 1)}" for key, item in value.items()) + "}"
+        return "[" + ", ".join([_as_json(item, depth + 1) for item in value]) + "]"
+    return (
+        "{" + ", ".join([f"{encode_basestring(key)}: {_as_json(item, depth + 1)}" for key, item in value.items()]) + "}"
+    )
 
 
 def _cells_from(values: Sequence[Any]) -> Cells:

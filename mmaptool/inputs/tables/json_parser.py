@@ -162,6 +162,8 @@ class JsonParser:
             types = {float}
         if len(types) > 1 or depth >= MAX_DEPTH:
             raise _Irregular("a column has no single type")
+        if list in types and column in self._request.verbatim:
+            raise _Irregular("a list is wanted as it was written")
         if list in types:
             return pa.list_(self._type([item for value in present for item in value], column, depth + 1))
         if dict in types:
