@@ -92,9 +92,9 @@ def lists_of_ids(cells: Cells) -> tuple[Cells, Mask]:
         unquoted = compute().replace_substring(compute().replace_substring(text, "'", ""), '"', "")
         return as_lists(replace(cells, values=unquoted))
     is_list = matches(text, _LIST)
-    lists = [_ITEM.findall(cell) if is_one else [] for cell, is_one in zip(text.to_pylist(), is_list, strict=True)]
-    items = strings([_unquoted(item) for row in lists for item in row])
-    lengths = np.array(list(map(len, lists)), np.int64)
+    rows = [_ITEM.findall(cell) if is_one else [] for cell, is_one in zip(text.to_pylist(), is_list, strict=True)]
+    items = strings([_unquoted(item) for row in rows for item in row])
+    lengths = np.array(list(map(len, rows)), np.int64)
     return Cells(items, (lengths,), null_lists=bool(is_gap.any())), ~(is_list | is_gap)
 
 
