@@ -1,68 +1,9 @@
-"""Convert a small table, look at this machine, try two layouts, and check a training script."""
+"""Run `mmaptool demo` in a virtual environment of its own, which has torch."""
 
-import os
-import random
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 from environment import TORCH, prepare
 
-# Each step's title, its command, and the exit code that it should give.
-STEPS = [
-    ("Convert a CSV file", "convert sensors.csv -o sensors --field x=s0..s31:float32 --field state:category", 0),
-    ("Check every byte", "verify sensors", 0),
-    ("See this machine's limits", "host", 0),
-    ("Map the shards in two workers: it fits", "plan sensors --workers 2 --batch-size 256", 0),
-    ("Try that for real", "dry-run sensors --workers 2 --batch-size 256", 0),
-    (
-        "Put 256 MiB in shared memory, with a default Docker container's 64 MiB: it fails, and here is the fix",
-        "plan --shape 2**20,64 --dtype float32 --layout python-shm --workers 2 --platform linux --shm-size 64m",
-        1,
-    ),
-    (
-        "Check a training script of your own for that container: it needs no change, and is stopped after a few steps",
-        "check --platform linux --memory 4g --shm-size 64m --uncontained -- python train.py",
-        1,
-    ),
-]
-TRAIN = """\
-import torch
-import mmaptool
-from torch.utils.data import DataLoader
-
 if __name__ == "__main__":
-    model = torch.nn.Linear(32, 3)
-    # Each sample is 256 rows of 32 readings.
-    windows = torch.tensor(mmaptool.open("sensors")["x"][:]).unfold(0, 256, 8).transpose(1, 2)
-    for batch in DataLoader(windows, batch_size=256, shuffle=True, num_workers=8):
-        model(batch).square().mean().backward()
-    torch.save(model.state_dict(), "model.pt")
-"""
-
-
-def write_table(path, rows=50_000):
-    chance = random.Random(0)
-    with path.open("w") as table:
-        print(*(f"s{number}" for number in range(32)), "state", sep=",", file=table)
-        for _ in range(rows):
-            readings = (f"{chance.gauss(0, 1):.4f}" for _ in range(32))
-            print(*readings, chance.choice(["idle", "running", "fault"]), sep=",", file=table)
-
-
-def show(programs):
-    # The script that is checked must find this environment's Python.
-    environment = os.environ | {"PATH": os.pathsep.join([str(programs), os.environ.get("PATH", "")])}
-    with tempfile.TemporaryDirectory() as folder:
-        write_table(Path(folder, "sensors.csv"))
-        Path(folder, "train.py").write_text(TRAIN)
-        for title, command, expected in STEPS:
-            print(f"\n# {title}\n$ mmaptool {command}", flush=True)
-            code = subprocess.run([programs / "mmaptool", *command.split()], cwd=folder, env=environment).returncode
-            if code != expected:
-                sys.exit(f"that exited with {code}, not {expected}")
-
-
-if __name__ == "__main__":
-    show(prepare("demo", [TORCH], ["--editable", "."]))
+    sys.exit(subprocess.run([prepare("demo", [TORCH], ["--editable", "."]) / "mmaptool", "demo"]).returncode)

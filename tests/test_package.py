@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mmaptool
-from tests.support import MMAPTOOL, ROOT, cli, invoke, linux_only, run
+from tests.support import MMAPTOOL, cli, invoke, linux_only, run
 
 HEAVY = {"pyarrow", "torch", "PIL", "h5py", "distributed", "tokenizers"}
 
@@ -82,8 +82,7 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_demo_shows_a_fit_and_a_failure_with_its_fix():
     pytest.importorskip("torch")
-    script = "import demo, pathlib, sysconfig; demo.show(pathlib.Path(sysconfig.get_path('scripts')))"
-    shown = run([sys.executable, "-c", script], cwd=ROOT / "scripts").stdout
+    shown = cli("demo").stdout
     assert "--shm-size=" in shown and "mmaptool run -- python train.py" in shown
 
 

@@ -34,9 +34,10 @@ COMMANDS = {
     "explain": "Find the memory failure in a log, and say how to fix it.",
     "watch": "Run a command; report its peak memory, leaks and why it died.",
     "shm": "List shared-memory segments and who holds them, on Linux.",
+    "demo": "Show a short tour of the commands, on generated data.",
 }
 _NO_COMMAND = (["--help"], ["-h"], ["--version"])
-_START_JOBS = ("check", "dry-run", "run", "watch")  # their children must get the environment as the user set it
+_START_JOBS = ("check", "dry-run", "run", "watch", "demo")  # their children must get the environment as the user set it
 # With less address space, numpy's OpenBLAS ends the process as it loads, with the exit code of a negative answer.
 _NUMPY_FLOOR = 128 * 2**20
 _WITHOUT_NUMPY = ("host", "plan", "explain", "run", "watch", "shm")
