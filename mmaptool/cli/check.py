@@ -17,7 +17,7 @@ _measurement_option = partial(typer.Option, rich_help_panel="Saved measurements"
 
 def command(
     words: Annotated[
-        list[str] | None, typer.Argument(metavar="-- COMMAND...", help="What you would run to train.")
+        list[str] | None, typer.Argument(metavar="-- COMMAND...", help="The command that you would run to train.")
     ] = None,
     memory: workload.Memory = None,
     shm_size: workload.ShmSize = None,
@@ -29,12 +29,21 @@ def command(
     cpus: workload.Cpus = None,
     ranks: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Training processes on the target; by default, as many as COMMAND starts."),
+        typer.Option(
+            metavar="N",
+            help="The number of training processes on the target. By default, it is as many as COMMAND starts.",
+        ),
     ] = None,
     epochs: Annotated[
-        int | None, typer.Option(metavar="N", help="How far growth is carried; by default, the script's own epochs.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Extrapolate any growth in memory over this many epochs, and not just over the script's own.",
+        ),
     ] = None,
-    data_scale: Annotated[float, typer.Option(metavar="N", help="The target's data is N times what is here.")] = 1,
+    data_scale: Annotated[
+        float, typer.Option(metavar="N", help="Suppose that the target has N times the data that is here.")
+    ] = 1,
     timeout: Annotated[
         float | None,
         typer.Option(
@@ -48,18 +57,20 @@ def command(
     ] = False,
     allow_write: Annotated[
         list[str] | None,
-        _containment_option(metavar="PATH", help="Its changes under this folder are real. Repeatable."),
+        _containment_option(metavar="PATH", help="Let the command really change files under this folder. Repeatable."),
     ] = None,
-    allow_network: Annotated[bool, _containment_option("--allow-network", help="It may reach other machines.")] = False,
+    allow_network: Annotated[
+        bool, _containment_option("--allow-network", help="Let the command reach other machines.")
+    ] = False,
     uncontained: Annotated[
-        bool, _containment_option("--uncontained", help="Run it even if this system cannot contain it.")
+        bool, _containment_option("--uncontained", help="Run the command even if this system cannot contain it.")
     ] = False,
     save: Annotated[str | None, _measurement_option(metavar="FILE", help="Write the measurement, as JSON.")] = None,
     from_file: Annotated[
-        str | None, _measurement_option("--from", metavar="FILE", help="Judge this measurement, and run nothing.")
+        str | None, _measurement_option("--from", metavar="FILE", help="Judge a saved measurement, and run nothing.")
     ] = None,
     baseline: Annotated[
-        str | None, _measurement_option(metavar="FILE", help="Show what has changed since this measurement.")
+        str | None, _measurement_option(metavar="FILE", help="Show what has changed since a saved measurement.")
     ] = None,
     html: options.Html = None,
     strict: workload.Strict = False,

@@ -17,7 +17,11 @@ def command(
     ] = False,
     force: Annotated[
         bool,
-        typer.Option("--force", help="Replace any dataset; also check what a bucket holds, and write beside files."),
+        typer.Option(
+            "--force",
+            help="Replace any dataset, or write beside other files. Also read back and check what a bucket "
+            "already holds.",
+        ),
     ] = False,
     json: Json = False,
 ) -> None:

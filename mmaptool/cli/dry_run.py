@@ -34,7 +34,10 @@ def command(
     raw_offset: options.RawOffset = None,
     dataset: Annotated[
         str | None,
-        typer.Option(metavar="MODULE:CALLABLE", help="In place of PATH: try the Dataset that this call returns."),
+        typer.Option(
+            metavar="MODULE:CALLABLE",
+            help="Try the Dataset or DataLoader that this function returns, in place of PATH.",
+        ),
     ] = None,
     host: workload.Host = None,
     target: workload.Target = None,

@@ -36,10 +36,15 @@ if TYPE_CHECKING:
 def command(
     paths: Paths,
     head: Annotated[int, typer.Option(metavar="N", min=0, show_default=False, help="Show the first N rows.")] = 0,
-    stats: Annotated[bool, typer.Option("--stats", help="Read it all, for ranges, NaNs and histograms.")] = False,
+    stats: Annotated[
+        bool, typer.Option("--stats", help="Read every row, and show each field's range, NaN count and histogram.")
+    ] = False,
     html: Html = None,
     tokenizer: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Decode the page's tokens with this, if theirs is not found.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Decode the page's tokens with this tokenizer, if it is not found by itself."
+        ),
     ] = None,
     from_format: FromFormat = None,
     raw_dtype: RawDtype = None,

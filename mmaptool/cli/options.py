@@ -12,10 +12,14 @@ if TYPE_CHECKING:
 Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="Datasets, files, folders or globs.")]
 Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write the result as one web page.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, with sizes in bytes.")]
-FromFormat = Annotated[str | None, typer.Option("--from", metavar="FORMAT", help="The input's format, if misjudged.")]
-RawDtype = Annotated[str | None, typer.Option(metavar="T", help="Headerless input: the type of its values.")]
-RawShape = Annotated[str | None, typer.Option(metavar="D,D", help="Headerless input: the shape of one row.")]
-RawOffset = Annotated[str | None, typer.Option(metavar="N", help="Headerless input: bytes to skip at its start.")]
+FromFormat = Annotated[
+    str | None, typer.Option("--from", metavar="FORMAT", help="The input's format, if it is not recognised correctly.")
+]
+RawDtype = Annotated[str | None, typer.Option(metavar="T", help="The type of the values in a headerless file.")]
+RawShape = Annotated[str | None, typer.Option(metavar="D,D", help="The shape of one row in a headerless file.")]
+RawOffset = Annotated[
+    str | None, typer.Option(metavar="N", help="The number of bytes to skip at the start of a headerless file.")
+]
 
 
 def read_options(from_format: str | None, dtype: str | None, shape: str | None, offset: str | None) -> "ReadOptions":

@@ -19,14 +19,17 @@ MOST_ROWS = 25
 
 def command(
     clean: Annotated[
-        bool, typer.Option("--clean", help="Remove your own leftovers of torch, Python, NCCL and joblib.")
+        bool,
+        typer.Option(
+            "--clean", help="Remove the segments that your dead torch, Python, NCCL and joblib jobs left behind."
+        ),
     ] = False,
     as_json: Json = False,
 ) -> None:
     """List shared-memory segments and who holds them, on Linux.
 
     A killed job can leave segments in /dev/shm, where they take RAM until they are removed. --clean removes only
-    those that are yours, that have a name one of these libraries made up, and that no process holds.
+    those that are yours, that have a name which a library made up, and that no process holds.
 
     Example: mmaptool shm --clean
     """

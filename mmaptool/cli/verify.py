@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 def command(
     paths: Paths,
-    vocab_size: Annotated[int | None, typer.Option(metavar="N", min=1, help="Token ids must be below this.")] = None,
+    vocab_size: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Check that every token id is below N.")
+    ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on warnings too, such as a tail of zeros.")] = False,
     from_format: FromFormat = None,
     raw_dtype: RawDtype = None,

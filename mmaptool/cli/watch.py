@@ -50,7 +50,10 @@ def command(
     words: Annotated[list[str] | None, typer.Argument(metavar="COMMAND", help="The command to run, after --.")] = None,
     pid: Annotated[int | None, typer.Option(metavar="N", help="Attach to a running process, until Ctrl-C.")] = None,
     report: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Keep the report there as JSON, as it runs.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Save the report in this file as JSON, and keep it up to date while the job runs."
+        ),
     ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the report as JSON. The command's stdout goes to stderr.")

@@ -198,10 +198,14 @@ Number = int | str | None  # or as it is typed: "1e6", "64MiB"
 Shape = Iterable[int] | int | str | None
 Switch = bool | None
 _FIELD_HELP = (
-    "[NAME=]COLUMNS[:TYPE], repeatable; the rest is dropped. COLUMNS is a,b,c or first..last or a pattern with *. "
+    "Keep only the fields that are given as [NAME=]COLUMNS[:TYPE]. Repeatable. "
+    "COLUMNS is a,b,c or first..last or a pattern with *. "
     "NAME packs them into one field. TYPE is a dtype, text, category, tokens, mask, jpeg or bytes."
 )
-_FILL_HELP = "Repeatable. For missing cells where NaN can't stand; with COLUMN=, for all of that column's."
+_FILL_HELP = (
+    "Put this value in missing cells whose type has no NaN. With COLUMN=, put it in every missing "
+    "cell of that column. Repeatable."
+)
 _UNKNOWN_HELP = (
     "What to do with a name that --like, --append or --vocabulary does not know: "
     "error, last (one further code for all such names) or add."
@@ -213,31 +217,47 @@ _VOCABULARY_HELP = "Turn these columns' ids into their line numbers in FILE, fro
 class WriteKeywords(TypedDict, total=False):
     """The keywords of `write`. None is the same as leaving one out. A dtype is a name, or numpy's or torch's."""
 
-    format: Annotated[Text, Option(OUTPUT, "FORMAT", "npy (the default), raw, megatron or llmc.", _parse_format)]
+    format: Annotated[Text, Option(OUTPUT, "FORMAT", "Write npy (the default), raw, megatron or llmc.", _parse_format)]
     shard_size: Annotated[
-        Number, Option(OUTPUT, "SIZE", "The most bytes in a shard; 256MiB by default.", parse_size, 1)
+        Number, Option(OUTPUT, "SIZE", "The most bytes in a shard. The default is 256MiB.", parse_size, 1)
     ]
     shard_rows: Annotated[Number, Option(OUTPUT, "N", "The most rows in a shard.", least=1)]
-    append: Annotated[Switch, Option(OUTPUT, None, "Add rows to the dataset.")]
-    force: Annotated[Switch, Option(OUTPUT, None, "Replace the output; with --update, even by one that has less.")]
+    append: Annotated[Switch, Option(OUTPUT, None, "Add the rows that the dataset does not have yet.")]
+    force: Annotated[
+        Switch,
+        Option(
+            OUTPUT,
+            None,
+            "Replace the output. With --update, allow rows or fields to be lost. With --add, replace a field"
+            " that was added earlier.",
+        ),
+    ]
     field: Annotated[Iterable[str] | None, Option(FIELDS, "SPEC", _FIELD_HELP, repeats=True)]
     dtype: Annotated[
-        object, Option(FIELDS, "T", "Cast numbers. Floats may round; other loss is an error.", _parse_dtype)
+        object,
+        Option(
+            FIELDS,
+            "T",
+            "Cast all numbers to this type. Floats may be rounded, but any other loss is an error.",
+            _parse_dtype,
+        ),
     ]
     shuffle: Annotated[Switch, Option(ORDER, None, "Put all rows in random order.")]
-    seed: Annotated[Number, Option(ORDER, "N", "The seed of --shuffle; 0 by default.", least=0)]
+    seed: Annotated[Number, Option(ORDER, "N", "The seed of --shuffle. The default is 0.", least=0)]
     split: Annotated[
         Mapping[str, float] | Text,
         Option(
             ORDER,
             "SHARES",
-            "Such as train=0.9,val=0.1: writes OUT/train and OUT/val. Or auto, to go by the inputs' names, "
-            "or none, to merge inputs that are named train and val.",
+            "Shares such as train=0.9,val=0.1 write OUT/train and OUT/val. auto goes by the inputs' names, "
+            "and none merges inputs that are named train and val.",
             _parse_split,
         ),
     ]
-    jobs: Annotated[Number, Option(RUN, "N", "Cores to use; by default, all that the memory allows.", least=1)]
-    max_memory: Annotated[Number, Option(RUN, "SIZE", "The most private memory; 256MiB by default.", parse_size, 1)]
+    jobs: Annotated[
+        Number, Option(RUN, "N", "The number of cores to use. By default, it is as many as the memory allows.", least=1)
+    ]
+    max_memory: Annotated[Number, Option(RUN, "SIZE", "The most memory to use. The default is 256MiB.", parse_size, 1)]
 
 
 class ConvertKeywords(WriteKeywords, total=False):
@@ -246,7 +266,7 @@ class ConvertKeywords(WriteKeywords, total=False):
     update: Annotated[Switch, Option(OUTPUT, None, "Replace the output only if the inputs or options changed.")]
     add: Annotated[Switch, Option(OUTPUT, None, "Add the input's rows, in order, as further fields of the dataset.")]
     drop: Annotated[
-        Iterable[str] | None, Option(FIELDS, "COLUMNS", "Leave these out, and keep the rest.", repeats=True)
+        Iterable[str] | None, Option(FIELDS, "COLUMNS", "Leave these columns out, and keep the rest.", repeats=True)
     ]
     fill: Annotated[
         float | Text | Sequence[str] | Mapping[str, object],
@@ -254,7 +274,9 @@ class ConvertKeywords(WriteKeywords, total=False):
     ]
     like: Annotated[
         os.PathLike[str] | Text,
-        Option(FIELDS, "DATASET", "Use its fields, types, categories and tokenizer.", _parse_path),
+        Option(
+            FIELDS, "DATASET", "Use the same fields, types, category codes and tokenizer as this dataset.", _parse_path
+        ),
     ]
     vocabulary: Annotated[
         Iterable[str] | Mapping[str, os.PathLike[str] | str] | None,
@@ -262,26 +284,46 @@ class ConvertKeywords(WriteKeywords, total=False):
     ]
     hash: Annotated[Iterable[str] | Mapping[str, int] | None, Option(FIELDS, "COLUMN=N", _HASH_HELP, repeats=True)]
     unknown: Annotated[Text, Option(FIELDS, "WHAT", _UNKNOWN_HELP, _parse_unknown)]
-    map: Annotated[Text, Option(FIELDS, "MODULE:FUNC", "Your own step: given each batch, returns the fields to write.")]
-    split_by: Annotated[Text, Option(ORDER, "COLUMN", "Rows that share its value stay in one split.")]
-    from_format: Annotated[Text, Option(INPUT, "FORMAT", "The input's format, if misjudged.", _parse_from)]
-    encoding: Annotated[Text, Option(INPUT, "NAME", "Of text and tables: utf-8, cp1252 and so on.", _parse_encoding)]
-    skip_bad: Annotated[Switch, Option(INPUT, None, "Go on past corrupt files and lines, and record them.")]
-    reader: Annotated[Text, Option(INPUT, "MODULE:FUNC", "Your own format: given each path, yields samples.")]
+    map: Annotated[
+        Text, Option(FIELDS, "MODULE:FUNC", "Pass each batch to this function, and write the fields that it returns.")
+    ]
+    split_by: Annotated[
+        Text, Option(ORDER, "COLUMN", "Keep rows that have the same value in this column in one split.")
+    ]
+    from_format: Annotated[
+        Text, Option(INPUT, "FORMAT", "The input's format, if it is not recognised correctly.", _parse_from)
+    ]
+    encoding: Annotated[
+        Text, Option(INPUT, "NAME", "The encoding of text and tables, such as utf-8 or cp1252.", _parse_encoding)
+    ]
+    skip_bad: Annotated[Switch, Option(INPUT, None, "Leave out corrupt files and lines, and record them.")]
+    reader: Annotated[
+        Text,
+        Option(INPUT, "MODULE:FUNC", "Read each file with this function, which is given its path and yields samples."),
+    ]
     delimiter: Annotated[Text, Option(TABLES, "CHAR", "The column separator.", _parse_delimiter)]
     decimal: Annotated[Text, Option(TABLES, "CHAR", "The decimal mark.", _parse_decimal)]
     header: Annotated[Switch, Option(TABLES, None, "Whether a row names the columns.", negation="--no-header")]
-    skip_rows: Annotated[Number, Option(TABLES, "N", "Lines above the header.", least=0)]
+    skip_rows: Annotated[Number, Option(TABLES, "N", "The number of lines above the header.", least=0)]
     na: Annotated[
         Iterable[str] | None,
-        Option(TABLES, "TEXT", "Another spelling of a missing cell; repeatable.", _parse_na, repeats=True),
+        Option(TABLES, "TEXT", "Take this text for a missing value too. Repeatable.", _parse_na, repeats=True),
     ]
-    date_format: Annotated[Text, Option(TABLES, "FORMAT", "Such as %d/%m/%Y, in strptime's codes.", _parse_date_format)]
+    date_format: Annotated[
+        Text,
+        Option(TABLES, "FORMAT", "How dates are written, in strptime's codes, such as %d/%m/%Y.", _parse_date_format),
+    ]
     raw_dtype: Annotated[object, Option(RAW, "T", "The type of its values.", _parse_dtype)]
     raw_shape: Annotated[Shape, Option(RAW, "D,D", "The shape of one row.", parse_shape)]
-    raw_offset: Annotated[Number, Option(RAW, "N", "Bytes to skip at its start.", parse_size)]
+    raw_offset: Annotated[Number, Option(RAW, "N", "The number of bytes to skip at its start.", parse_size)]
     tokenizer: Annotated[
-        os.PathLike[str] | Text, Option(TEXT, "NAME", "Turn text to tokens, by a hub name or tokenizer.json.", str)
+        os.PathLike[str] | Text,
+        Option(
+            TEXT,
+            "NAME",
+            "Turn text into tokens with this tokenizer: a name on the Hugging Face Hub, or a tokenizer.json.",
+            str,
+        ),
     ]
     eos: Annotated[int | Text, Option(TEXT, "TOKEN", "The token that follows each document.", str)]
     no_eos: Annotated[Switch, Option(TEXT, None, "Add no token after a document.")]
@@ -296,16 +338,16 @@ class ConvertKeywords(WriteKeywords, total=False):
     short_side: Annotated[
         Number, Option(MEDIA, "N", "Shrink each image until its shorter side is N, without cropping.", least=1)
     ]
-    quality: Annotated[Number, Option(MEDIA, "N", "The quality of a :jpeg field; 90 by default.", _parse_quality)]
+    quality: Annotated[Number, Option(MEDIA, "N", "The quality of a :jpeg field. The default is 90.", _parse_quality)]
     sample_rate: Annotated[Number, Option(MEDIA, "HZ", "Resample recordings to this rate.", least=1)]
     mono: Annotated[Switch, Option(MEDIA, None, "Average the channels of each recording.")]
     labels: Annotated[
         os.PathLike[str] | Text | Iterable[os.PathLike[str] | str],
-        Option(MEDIA, "FILE", "A table of file names and their labels; repeatable.", _parse_paths, repeats=True),
+        Option(MEDIA, "FILE", "A table of file names and their labels. Repeatable.", _parse_paths, repeats=True),
     ]
     only_labelled: Annotated[Switch, Option(MEDIA, None, "Leave out the files that no table of labels names.")]
     scheduler: Annotated[Text, Option(RUN, "ADDRESS", "Run on this Dask cluster.")]
-    dry_run: Annotated[Switch, Option(RUN, None, "Only show the schema, the size and whether it fits.")]
+    dry_run: Annotated[Switch, Option(RUN, None, "Only show the fields and the size, and whether the disk has room.")]
 
 
 OPTIONS: dict[str, Option] = {
