@@ -38,7 +38,7 @@ def marked(page):
     code = "".join(code for language, code in BLOCK.findall(read(page)) if language != "output")
     if re.search(r"^from (transformers|trl) import", code, re.MULTILINE):
         return pytest.param(page, marks=pytest.mark.trainers)
-    return slow(page) if "torch" in code and page != README else page
+    return slow(page) if "torch" in code or "mmaptool check" in code else page
 
 
 def shows(shown, printed):
@@ -58,11 +58,12 @@ def for_this_host(shown):
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if BLOCK.search(read(page))], ids=label)
 def test_examples_run_and_print_what_is_shown(page, tmp_path):
     env = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]), "COLUMNS": "80"}
-    make_inputs = ROOT / "tests/pages" / f"{page.stem.replace('-', '_')}.py"
+    make_inputs = ROOT / "tests/pages" / f"{page.stem.lower().replace('-', '_')}.py"
     if make_inputs.exists():
         run([sys.executable, make_inputs], cwd=tmp_path)
     printed = ""
-    for number, (language, code) in enumerate(BLOCK.findall(read(page))):
+    blocks = BLOCK.findall(read(page))
+    for number, (language, code) in enumerate(blocks):
         if language == "output":
             if sys.platform == "linux":  # other systems have other limits, and print other figures
                 assert shows(for_this_host(code), printed), f"shown:\n{code}\nprinted:\n{printed}"
@@ -70,7 +71,8 @@ def test_examples_run_and_print_what_is_shown(page, tmp_path):
         script = tmp_path / f"example_{number}.{'py' if language == 'python' else 'sh'}"
         script.write_text(code, encoding="utf-8")
         command = [sys.executable, script] if language == "python" else ["bash", "-e", script]
-        printed = run(command, cwd=tmp_path, env=env).stdout
+        is_negative = any(text.startswith(("FAILS", "failed")) for _, text in blocks[number + 1 : number + 2])
+        printed = run(command, cwd=tmp_path, env=env, code=1 if is_negative else 0).stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=label)

@@ -1,6 +1,15 @@
 """Runs ordinary PyTorch programs under real limits, and checks plan and dry-run against what happens. Linux only.
 
 Example: python scripts/proof --results proof.jsonl
+
+It needs torch, and root or unprivileged user namespaces. The limits of cgroups, swap, overcommit and the map count also
+need --runner: a command that runs its last argument as root in a throwaway machine with cgroup v2, some swap and this
+machine's files. Kernel settings are changed only there.
+
+Each program first runs with no limit, while its need is sampled every 20 ms. That misses brief peaks, so the need is a
+lower bound. It then runs with one limit at 0.8 and at 1.3 times that need. Where it died, the plan's first fix other
+than `mmaptool run` is applied, and it runs again. A false fit is any verdict but `fails` on a run that died, and a
+false alarm is any verdict but `fits` at 1.3 times the need.
 """
 
 import argparse

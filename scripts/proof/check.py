@@ -1,6 +1,12 @@
 """Sets the answers of `mmaptool check` beside what happens to training scripts under real limits. Linux only.
 
 Example: python scripts/proof/check.py --results check.jsonl
+
+It needs Pillow, Accelerate, Lightning and transformers, and for cgroups the --runner that `scripts/proof` describes.
+
+A script's need is the greatest that is sampled in three runs with no limit. `check` judges it for 0.8 and 1.3 times the
+need of one limit. Under one of those, the script must survive with the `max_workers` that `check` gave, and should die
+with three more. It then runs as it is at 1.3 times the need, and at 0.8 times if the verdict there is not `fails`.
 """
 
 import argparse

@@ -7,7 +7,7 @@ from mmaptool import plan
 from tests.fit.hosts import as_keywords, container, finding, linux, macos, windows
 from tests.support import ROOT, GiB, MiB, invoke_json, linux_only, run
 
-CODES = re.findall(r"^\| `([a-z]+(?:-[a-z]+)+)` \|", (ROOT / "docs/explain.md").read_text(encoding="utf-8"), re.M)
+CODES = re.findall(r"^\| `([a-z]+(?:-[a-z]+)+)` \|", (ROOT / "docs/a-job-died.md").read_text(encoding="utf-8"), re.M)
 SHARED = {"shape": 3 * GiB, "layout": "python-shm"}
 MANY_FILES = {"shape": GiB, "files": 3000}
 
