@@ -35,6 +35,7 @@ from mmaptool.units import KiB, MiB
 _MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")  # sign enough in a column of media
 _LOUDEST = 2  # A file of floats that goes beyond this is on another scale, and has not merely overshot.
 _IN_MEMORY_BYTES = 16 * MiB  # a longer recording is decoded to a temporary file: an hour of stereo takes 1.2 GiB
+_MOST_RATIO = 1000  # soxr's time and memory grow with the ratio of the rates, which a damaged header can make huge.
 _SHORT_BYTES = 64 * KiB
 _UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's count for a FLAC that was written to a pipe
 
@@ -170,6 +171,9 @@ def decode_sound(encoded: Encoded, form: SoundForm, *, is_plain: bool = False) -
 def _read_blocks(sound: Any, form: SoundForm, where: str) -> Iterator[NDArray[Any]]:
     """Yield a recording as float32 in blocks, which stay small even if they are resampled to a higher rate."""
     growth = math.ceil((form.rate or sound.samplerate) / sound.samplerate)
+    if form.rate and max(growth, sound.samplerate / form.rate) > _MOST_RATIO:
+        cause = f"{where}: its sample rate of {sound.samplerate} is too far from {form.rate} to be resampled"
+        raise InputError(cause, "give --sample-rate in hertz, such as 16000, or leave out such files with --skip-bad")
     block_frames = max(1, BATCH_BYTES // (sound.channels * FLOAT32.itemsize * growth))
     if _stored_bytes(sound, SoundForm()) * growth <= _IN_MEMORY_BYTES:
         block_frames = sound.frames
@@ -195,7 +199,8 @@ def _open_sound(encoded: Encoded) -> Iterator[Any]:
     with encoded.decoding("audio file") as file:
         whole = whole_recording(file)
         # Given a name, libsndfile reads the file itself; a file object makes it call back into Python.
-        with _sound_file()(getattr(whole, "name", whole)) as sound:
+        name = getattr(whole, "name", None)
+        with _sound_file()(name if name and fs.storage_of(name).is_local else whole) as sound:
             if sound.format == "NIST" and (stated := _count_sphere_frames(encoded)) > sound.frames:
                 raise ValueError(f"it is cut short: expected {stated:,} frames, found {sound.frames:,}")
             yield sound

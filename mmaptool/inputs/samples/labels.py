@@ -69,6 +69,8 @@ class Labels:
     def __init__(self, paths: Sequence[str], files: Sequence[str], own: Sequence[str], options: ReadOptions) -> None:
         """Match the rows of the tables at `paths` with `files`. `own` names the fields that files have already."""
         self._options = options
+        if len(paths) > 1:  # A split's table may have only its header, which does not show the column of file names.
+            paths = [path for path in paths if any(_first_cells(path, options).values())] or paths
         self.checksums = [checksum_file(path) for path in paths]
         self._file_indexes = NameIndex(files)
         self._file_count = len(files)

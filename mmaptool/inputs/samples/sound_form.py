@@ -17,6 +17,7 @@ from mmaptool.units import parse_dtype
 
 FLOAT32, INT16 = np.dtype("float32"), np.dtype("int16")
 _FULL_SCALE = 2**15
+_HIGHEST_RATE = 1_000_000
 
 
 class SoundForm(NamedTuple):
@@ -29,6 +30,8 @@ class SoundForm(NamedTuple):
     @classmethod
     def of(cls, name: str, options: ReadOptions) -> SoundForm:
         """Return the form that the options ask for the recordings that an input calls `name`."""
+        if (options.sample_rate or 0) > _HIGHEST_RATE:
+            raise UsageError(f"--sample-rate is over the limit of {_HIGHEST_RATE:,}", "give it in hertz, such as 16000")
         return cls(options.sample_rate, options.mono, INT16 if _is_asked_as_int16(name, options) else FLOAT32)
 
     def shape(self, frames: int, channels: int, rate: int) -> tuple[int, int]:

@@ -61,6 +61,12 @@ def test_one_table_gives_its_split_unless_the_folders_name_several(tmp_path):
         assert report.to_dict()["splits"] == rows
 
 
+def test_a_table_with_only_its_header_gives_no_split(tmp_path):
+    tables = write_tables(put(tmp_path, CLIPS), ROWS | {"dev": []})
+    report = mmaptool.convert(tmp_path / "clips", tmp_path / "out", labels=tables, split="auto", only_labelled=True)
+    assert report.to_dict()["splits"] == {"train": 3, "test": 2}
+
+
 def test_mistakes_are_refused_and_change_nothing(tmp_path):
     put(tmp_path, CLIPS)
     tables, other = write_tables(tmp_path), write_tables(tmp_path, {"other": [6], "val": [0]})

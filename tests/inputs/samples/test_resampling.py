@@ -78,8 +78,13 @@ def test_what_cannot_be_done_is_refused(converted, tmp_path):
     soundfile.write(path := tmp_path / "a.wav", [0.0, 9000.0], 8000, "FLOAT")
     for options, message in [
         ({"field": ["audio:int16"]}, "far outside -1 to 1"),
+        ({"sample_rate": 1}, "too far from 1 "),
+        ({"sample_rate": 10**11}, "over the limit"),
         ({"field": ["audio:bytes"], "mono": True}, "--mono cannot change it"),
         ({"field": ["audio:float32", "pcm=audio:int16"]}, "both as int16 and otherwise"),
     ]:
         with refused(message):
             converted(path, **options)
+    soundfile.write(path, [0.0], 1)
+    with refused("too far from 16000"):
+        converted(path, **SPEECH)
