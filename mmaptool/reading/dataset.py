@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+from mmaptool.displayed import Displayed
 from mmaptool.reading import Indices
 from mmaptool.reading.decoding import copy, read
 from mmaptool.reading.field import Field
@@ -17,7 +18,7 @@ from mmaptool.reading.views import Selection
 from mmaptool.units import format_count
 
 
-class Dataset(Indexed):
+class Dataset(Indexed, Displayed):
     """A Dataset is what `mmaptool.open` returns. A name gives a `Field`, and any other index a dict of those rows.
 
     It pickles as its path, so it is safe to keep on a torch Dataset under any start method.
