@@ -455,10 +455,10 @@ def augmenting(title, make, sizes):
     return Case(title, make, sizes, call=call, peers={"ImageFolder, 2 workers": peer}, check=similar_figures)
 
 
-def padding(title, make, sizes, batch_size):
+def padding(title, make, sizes, batch_size, scales=False):
     call = loading(our_loader("tokens", batch_size, pad=0), shape_of)
     peer = loading(lambda source: padded_by_hand(source, batch_size), shape_of)
-    return Case(title, make, sizes, call=call, peers={"numpy": peer}, check=similar_figures)
+    return Case(title, make, sizes, call=call, peers={"numpy": peer}, check=similar_figures, scales=scales)
 
 
 text = view_of(lambda dataset: dataset["text"])
@@ -542,7 +542,6 @@ CASES = {
         call=loading(our_loader("f000"), shape_of),
         peers={"DataLoader over a mapped array": loading(stock_loader, shape_of)},
         check=similar_figures,
-        scales=True,
     ),
     "weights": Case(
         "Two million rows drawn by weight",
@@ -569,7 +568,7 @@ HELD_OUT = {
         batch_size=4,
         reads=10_000,
     ),
-    "queries": padding("Batches of 32 short padded queries", queries, (20_000, 1_000_000), 32),
+    "queries": padding("Batches of 32 short padded queries", queries, (20_000, 1_000_000), 32, scales=True),
     "articles": by_index(
         "Batches of 32 long articles",
         articles,
