@@ -202,6 +202,11 @@ def _copied(loading: Loading) -> list[Holding]:
     return held(loading, HoldingKind.OBJECTS)
 
 
+def copied_kinds(loading: Loading) -> list[HoldingKind]:
+    """Return the kind of each large attribute that the workers copy, in the order of `ways_not_to_copy`."""
+    return [holding.kind for holding in _copied(loading)]
+
+
 def _share_objects(holding: Holding) -> Fix:
     """Return the fix for a Dataset's Python objects that each worker copies, as a line of code if possible."""
     name = holding.attribute

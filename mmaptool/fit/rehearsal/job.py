@@ -180,7 +180,11 @@ class MeasuredJob(Variant):
             yield Cure(causes.frugal_loader(loading, code), replace(self, frugal_loaders=self.frugal_loaders | {index}))
         ways = causes.ways_not_to_copy(loading)
         if ways:
-            yield Cure(ways[0], replace(self, uncopied_loaders=self.uncopied_loaders | {index}), is_costly=True)
+            kinds = causes.copied_kinds(loading)
+            uncopied = self.uncopied_loaders | {index}
+            cured = replace(self, uncopied_loaders=uncopied, shares_objects=HoldingKind.OBJECTS in kinds)
+            # Sharing objects takes one line. An array takes a change to how the Dataset opens its data.
+            yield Cure(ways[0], cured, is_costly=kinds[0] != HoldingKind.OBJECTS)
 
 
 def _option(candidates: Sequence[str], is_for_training: bool) -> str | None:

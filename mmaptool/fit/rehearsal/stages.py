@@ -146,6 +146,9 @@ class _Builder:
         else:
             is_surely_data = holding.size >= WORTH_NAMING or holding not in job.measurement.arrays
             yield Use(f"{holding.attribute}, a {holding.type_name}", size, is_assumed=not is_surely_data)
+            if job.shares_objects and holding.kind == HoldingKind.OBJECTS:
+                # The objects' memory may stay with the process, and their pickles are at most as large.
+                yield Use(f"{holding.attribute}, shared", size, "shared")
 
     def _of_loaders(self) -> Iterator[Use]:
         """Yield the memory that loaders add to the script's own process in the real job, beyond what was measured.

@@ -62,6 +62,7 @@ class Variant:
     # Cures.
     maps_data: bool = False
     shares_in_place: bool = False  # with shared_tensor, in place of share_memory_()
+    shares_objects: bool = False  # with shared_list or shared_dict
     clones: bool = False  # what it keeps of a batch
     stacks: bool = False  # the tensors of a batch into one
     adds_run: bool = False  # `mmaptool run` is put before the command
