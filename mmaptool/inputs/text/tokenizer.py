@@ -15,11 +15,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mmaptool.errors import UsageError, require
+from mmaptool.inputs.content import is_measuring
 from mmaptool.inputs.text.frames import Frame
 from mmaptool.inputs.text.model_files import CONFIG_NAME, HINT, ModelFiles
 from mmaptool.store.checksum import checksum_bytes
 from mmaptool.store.columns import Ragged, offsets_of
-from mmaptool.units import KiB
+from mmaptool.units import KiB, MiB
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "<EOS>", "[EOS]", "[SEP]")
 # Dropout skips merges at random. A quote inside a token is escaped, so this cannot match in the vocabulary.
@@ -27,6 +28,7 @@ _DROPOUT = re.compile(rb'"dropout"\s*:\s*0\.[\d.eE+-]+')
 _TRUNCATES_LEFT = re.compile(rb'"truncation"\s*:\s*\{[^{}]*"direction"\s*:\s*"Left"')
 # By whether the library is 1.x. While it works, 0.x holds about 130 bytes for each byte of text.
 _PIECE_BYTES = {True: 512 * KiB, False: 64 * KiB}
+_KEPT_BYTES = 8 * MiB  # of the text and ids by which an output was sized
 
 
 class Tokenizer:
@@ -48,6 +50,8 @@ class Tokenizer:
             raise UsageError(f"tokenizers {library.__version__} cannot load {name}: {error}", HINT) from error
         _encode_serially(library, self)
         self._file_truncates_left = bool(_TRUNCATES_LEFT.search(content))
+        self._measured: dict[object, Ragged] = {}
+        self._room_to_keep = _KEPT_BYTES
         self.piece_bytes = _PIECE_BYTES[self._is_compiled]
         self.memory = 24 * len(content)  # measured on vocabularies of 30,000 to 50,000; Unigram's trie takes the most
 
@@ -116,7 +120,23 @@ class Tokenizer:
         return [token.content for token in added.values()]
 
     def encode(self, texts: Sequence[str], dtype: DTypeLike = np.uint32) -> Ragged:
-        """Return a row of ids for each text. The batch methods are used, since in 0.x only they release the GIL."""
+        """Return a row of ids for each text.
+
+        The first block is converted once to size the output and again to write it, so its ids are kept meanwhile.
+        """
+        key = (dtype, *texts)
+        if not is_measuring():
+            kept = self._measured.pop(key, None) if self._measured else None
+            return self._encode(texts, dtype) if kept is None else kept
+        ids = self._encode(texts, dtype)
+        size = sum(map(len, texts)) + ids.nbytes
+        if size <= self._room_to_keep:
+            self._measured[key] = Ragged(ids.values.copy(), ids.offsets.copy())  # --map may change its input.
+            self._room_to_keep -= size
+        return ids
+
+    def _encode(self, texts: Sequence[str], dtype: DTypeLike) -> Ragged:
+        """Tokenize some texts with the batch methods, since in 0.x only they release the GIL."""
         encode = getattr(self._encoder, "encode_batch_fast", self._encoder.encode_batch)
         encodings = encode(texts, add_special_tokens=False)
         offsets = offsets_of(list(map(len, encodings)))
