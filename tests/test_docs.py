@@ -34,9 +34,9 @@ def label(page):
 
 
 def marked(page):
-    """A page that trains with transformers needs that environment, and one that loads torch takes seconds."""
+    """A page that uses transformers or a model from the Hub runs with the trainers. One that loads torch is slow."""
     code = "".join(code for language, code in BLOCK.findall(read(page)) if language != "output")
-    if re.search(r"^from (transformers|trl) import", code, re.MULTILINE):
+    if re.search(r"^from (transformers|trl) import|--tokenizer [\w-]+/", code, re.MULTILINE):
         return pytest.param(page, marks=pytest.mark.trainers)
     return slow(page) if "torch" in code or "mmaptool check" in code else page
 

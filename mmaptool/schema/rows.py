@@ -145,7 +145,7 @@ class Batch:
 
 
 # What a tally counts. Those on the second line are followed by the name of a column or field.
-READ, BLANK, BAD_ROWS, BAD_FILES, UNLABELLED = "read", "blank", "bad rows", "bad files", "unlabelled"
+READ, BLANK, BAD_ROWS, BAD_FILES = "read", "blank", "bad rows", "bad files"
 FILLED, UNKNOWN, TRUNCATED, NAN, INFINITE = "filled ", "unknown ", "truncated ", "nan ", "infinite "
 
 
