@@ -26,10 +26,8 @@ from mmaptool.store.schema import FieldSpec
 Source = TypeVar("Source", bound=Indexed)
 
 _LONGEST = 2**48  # well within what float64 counts exactly
-# A table of the rows at all positions takes 4 bytes for each. Batches that are known ahead gain little from one.
-_LONGEST_TABLE, _LONGEST_TABLE_FOR_BATCHES = 2**25, 2**22
+_LONGEST_TABLE = 2**22  # A table of the rows at all positions takes 4 bytes for each, in every process.
 _TABLED_AT_ONCE = 2**13  # The arrays for so many stay in the CPU's cache.
-_CALLS_FORESEEN = 8  # A mix that is being read by index is expected to be read this many times as much again.
 _ROWS_PER_CALL = 2048  # working out one batch takes as long as this many more rows in the same call
 
 
@@ -242,7 +240,7 @@ class _Draws:
         if rows is None:
             rows = self._compute(positions)
             self._known = {positions.tobytes(): rows}
-            self._count_effort(_CALLS_FORESEEN * (len(positions) + _ROWS_PER_CALL), _LONGEST_TABLE)
+            self._count_effort(len(positions))
         return rows
 
     def expect(self, batches: Indices) -> None:
@@ -250,15 +248,15 @@ class _Draws:
         if self._table is None and batches[-1].tobytes() not in self._known:
             rows = self._compute(batches.ravel()).reshape(batches.shape)
             self._known = {positions.tobytes(): line for positions, line in zip(batches, rows, strict=True)}
-            self._count_effort(batches.size + _ROWS_PER_CALL, _LONGEST_TABLE_FOR_BATCHES)
+            self._count_effort(batches.size)
 
-    def _count_effort(self, rows: int, longest: int) -> None:
+    def _count_effort(self, rows: int) -> None:
         """Count the work of computing a mix's rows, and store them all in a table once that would have been cheaper.
 
         A short run then never pays for the table, and a long one looks its rows up.
         """
-        self._effort += rows
-        if self.length <= min(self._effort, longest):
+        self._effort += rows + _ROWS_PER_CALL
+        if self.length <= min(self._effort, _LONGEST_TABLE):
             table = np.empty(self.length, np.min_scalar_type(self._firsts[-1]))
             for start in range(0, self.length, _TABLED_AT_ONCE):
                 stop = min(start + _TABLED_AT_ONCE, self.length)

@@ -5,6 +5,7 @@ They use none of numpy's generators, whose streams may change, so a checkpoint r
 
 from __future__ import annotations
 
+import functools
 import hashlib
 
 import numpy as np
@@ -15,7 +16,9 @@ from mmaptool.reading import Indices
 _ROUNDS = 8  # four suffice in theory, but leave neighbours measurably related when the halves are a few bits wide
 _GROUP_ROUNDS = 4  # these add modulo a side, which mixes more than the exclusive or of a few bits
 _LEAST_BITS = 12  # a narrower network reaches only some of the orders
-_MULTIPLIERS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA77)  # xxHash's primes
+# These are arrays, since numpy would turn a number into one at each call.
+_MULTIPLIERS = np.array(0x9E3779B1, np.uint32), np.array(0x85EBCA77, np.uint32)  # xxHash's primes
+_SHIFTS = [np.array(bits, np.uint32) for bits in range(33)]
 _SPLITMIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
 
@@ -24,7 +27,7 @@ class Permutation:
 
     def __init__(self, length: int, seed: int, epoch: int) -> None:
         self._length = length
-        self._keys = _keys(f"{seed} {epoch}", _ROUNDS)
+        self._keys = _round_keys(f"{seed} {epoch}", _ROUNDS)
         bits = max(_LEAST_BITS, (length - 1).bit_length())
         self._widths = bits - bits // 2, bits // 2
 
@@ -62,7 +65,7 @@ def shuffle_in_groups(places: Indices, sizes: Indices, groups: Indices, seed: st
     For each place there is its group's number in `groups` and that group's size in `sizes`. Return where it goes within
     the group. Any number of groups cost as much as one.
     """
-    first, *keys = _keys(seed, 1 + _GROUP_ROUNDS)
+    first, *keys = _round_keys(seed, 1 + _GROUP_ROUNDS)
     salts = _hash(groups.astype(np.uint32), first, 32)
     # The network permutes a rectangle, which is less than one line larger than the group, so few go round again.
     widths = np.sqrt(sizes).astype(np.int64) + 1
@@ -73,7 +76,7 @@ def shuffle_in_groups(places: Indices, sizes: Indices, groups: Indices, seed: st
         left %= left_side
         left, right, left_side, right_side = right, left, right_side, left_side
     shuffled: Indices = left * widths + right
-    outside = np.flatnonzero(shuffled >= sizes)
+    (outside,) = (shuffled >= sizes).nonzero()
     if len(outside):
         shuffled[outside] = shuffle_in_groups(shuffled[outside], sizes[outside], groups[outside], seed)
     return shuffled
@@ -95,11 +98,17 @@ def _keys(seed: str, count: int) -> NDArray[np.uint32]:
     return np.frombuffer(hashlib.shake_128(seed.encode()).digest(4 * count), "<u4")
 
 
-def _hash(numbers: NDArray[np.uint32], key: np.uint32, bits: int) -> NDArray[np.uint32]:
+@functools.lru_cache(maxsize=16)
+def _round_keys(seed: str, count: int) -> tuple[NDArray[np.uint32], ...]:
+    """Return the key of each round of a Feistel network. They are kept, since each batch of a mix needs them."""
+    return tuple(map(np.array, _keys(seed, count)))
+
+
+def _hash(numbers: NDArray[np.uint32], key: NDArray[np.uint32], bits: int) -> NDArray[np.uint32]:
     """Return a keyed hash of each number, `bits` wide. It is the round function of the shuffles' Feistel networks."""
     mixed = numbers ^ key
     mixed *= _MULTIPLIERS[0]
-    mixed ^= mixed >> np.uint32(15)
+    mixed ^= mixed >> _SHIFTS[15]
     mixed *= _MULTIPLIERS[1]
-    mixed >>= np.uint32(32 - bits)
+    mixed >>= _SHIFTS[32 - bits]
     return mixed
