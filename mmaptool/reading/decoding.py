@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,12 @@ def read(reader: FieldReader, rows: int | range | Indices) -> Any:
     if spec.dtype.names is None:
         return stored
     return _decode(spec, stored) if spec.kind == "fixed" else [_decode(spec, row) for row in stored]
+
+
+def row_reader(reader: FieldReader) -> Callable[[int], Any]:
+    """Return the function that gives one row as `read` does. It is the reader's own if nothing needs decoding."""
+    needs_decoding = reader.spec.kind in ("text", "bytes") or reader.spec.dtype.names
+    return functools.partial(read, reader) if needs_decoding else reader.row
 
 
 def copy(reader: FieldReader, rows: Indices) -> Any:

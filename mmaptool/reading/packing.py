@@ -24,6 +24,7 @@ from mmaptool.reading.meanings import IGNORED, MASK_FIELDS, TOKEN_FIELDS
 from mmaptool.reading.readers import FieldReader, scan
 from mmaptool.reading.storage import Origin, Readers, Storage
 from mmaptool.store.schema import FieldSpec
+from mmaptool.units import MiB
 
 _DOCUMENTS_AT_ONCE = 2**19  # packed together. More would waste no less, and take more memory
 _MOST_ROWS_READ_WHOLE = 32  # The documents of a bin with more rows than this are read only in part.
@@ -54,6 +55,7 @@ class Packing(Origin):
             if not _is_sequence(mask):
                 raise InputError(f"{mask.spec.name!r} is {mask.spec}", "it needs a value for each token")
         layout = _Bins(tokens, self.length, [labels, *masks] if labels else masks)
+        _keep_freed_batches()
         spec = FieldSpec("input_ids", "fixed", np.dtype(np.int64), (self.length,), tokenizer=tokens.spec.tokenizer)
         return {
             "input_ids": _PackedIds(spec, layout, tokens),
@@ -66,6 +68,14 @@ class Packing(Origin):
 
     def sources(self) -> tuple[Storage, ...]:
         return (self.source,)
+
+
+def _keep_freed_batches() -> None:
+    """Have malloc reuse the memory of a packed batch, whose three arrays it would otherwise return to the kernel.
+
+    glibc keeps up to twice the largest block that has been freed, so freeing one that was never touched is enough.
+    """
+    np.empty(4 * MiB, np.uint8)
 
 
 def _is_sequence(reader: FieldReader | None, kinds: str = "biuf") -> bool:
@@ -125,7 +135,8 @@ class _Bins:
             self._add(first, np.concatenate([_checked_sizes(tokens, beside, rows) for rows in chunks]))
         self._first_documents.resize(self._bins + 1, refcheck=False)
         self._first_rows.resize(self._bins + 1, refcheck=False)
-        self._indexes = self._first_rows.data, self._first_documents.data  # These give plain ints, and sooner.
+        # These views give plain ints, and sooner.
+        self._indexes = self._first_rows.data, self._first_documents.data, self._documents.data
         self._last: tuple[list[int], _Batch] | None = None
 
     def _add(self, first: int, sizes: Indices) -> None:
@@ -162,17 +173,17 @@ class _Bins:
 
         Reading short documents whole gives their sizes too, which spares a second look into the index.
         """
-        first_rows, first_documents = self._indexes
+        first_rows, first_documents, in_order = self._indexes
         members: list[int] = []
         places = []
         has_long_documents = False
         for row in rows:
             number = bisect_right(first_rows, row) - 1
-            first, count = first_rows[number], first_rows[number + 1] - first_rows[number]
-            own = self._documents[first_documents[number] : first_documents[number + 1]].tolist()
+            first, end = first_rows[number], first_rows[number + 1]
+            own = in_order[first_documents[number] : first_documents[number + 1]].tolist()
             members += own
-            places.append((len(own), row - first, row - first == count - 1))
-            has_long_documents = has_long_documents or count > _MOST_ROWS_READ_WHOLE
+            places.append((len(own), row - first, row == end - 1))
+            has_long_documents = has_long_documents or end - first > _MOST_ROWS_READ_WHOLE
         documents = np.array(members, np.int64)
         whole = None if has_long_documents else self._tokens.take(documents)
         sizes = self._tokens.row_shapes(documents)[:, 0].tolist() if whole is None else list(map(len, whole))
@@ -196,20 +207,21 @@ def _cut(sizes: list[int], places: list[tuple[int, int, bool]], length: int) -> 
     """
     pieces, first = [], 0
     for count, number, is_last in places:
-        gap = length
-        for document in range(first, first + count):
-            size = sizes[document]
-            full = (size - 1) // length
-            if is_last:
-                pieces.append((document, full * length, size))
-                gap -= size - full * length
-            elif number < full:
-                pieces.append((document, number * length, (number + 1) * length))
-                break
-            else:
-                number -= full
-        if is_last and gap:
-            pieces.append((_PADDING, 0, gap))
+        if is_last:
+            gap = length
+            for document in range(first, first + count):
+                size = sizes[document]
+                tail = size % length or length
+                pieces.append((document, size - tail, size))
+                gap -= tail
+            if gap:
+                pieces.append((_PADDING, 0, gap))
+        else:
+            document = first
+            while number >= (sizes[document] - 1) // length:
+                number -= (sizes[document] - 1) // length
+                document += 1
+            pieces.append((document, number * length, (number + 1) * length))
         first += count
     return pieces
 
@@ -397,9 +409,12 @@ class _PackedLabels(_PackedReader):
         the document before.
         """
         labels = (batch.tokens if self._labels is None else _read(self._labels, batch)).astype(np.int64)
-        place = 0
+        cells, place = labels.data, 0  # One value is set sooner through a memoryview.
         for document, start, stop in batch.pieces:
-            labels[slice(place, place + stop) if document == _PADDING else place] = IGNORED
+            if document == _PADDING:
+                labels[place : place + stop] = IGNORED
+            else:
+                cells[place] = IGNORED
             place += stop - start
         for mask in self._masks:
             labels[_read(mask, batch) == 0] = IGNORED

@@ -20,6 +20,7 @@ from mmaptool.store.extents import Extent, StoredField
 Opener: TypeAlias = Callable[[Sequence[Extent]], list[Piece]]
 
 _INDEX = np.dtype(np.int64)
+_THIS_AND_NEXT = np.array([[0], [1]], _INDEX)
 _FEW_ROWS = 32  # So many are found sooner one by one than by numpy's calls.
 
 
@@ -134,18 +135,25 @@ class RaggedReader(FieldReader):
         segments, starts, stops = self.locate(rows)
         lengths = stops - starts
         longest = lengths.item(lengths.argmax())
-        if not longest or np.count_nonzero(starts + longest > self._sizes.take(segments)):
+        sizes = self._sizes.take(segments)
+        (near_end,) = (starts + longest > sizes).nonzero()
+        if not longest or (len(near_end) and longest > sizes.take(near_end).min()):
             return super().take_padded(rows, pad, dtype)
-        padded = self.values.take_runs_in(segments, self.firsts.take(segments) + starts, longest).astype(
-            dtype, copy=False
-        )
+        starts[near_end] = 0  # These would run past the ends of their shards, so they are copied one by one.
+        runs = self.values.take_runs_in(segments, self.firsts.take(segments) + starts, longest)
+        for place in near_end.tolist():
+            runs[place, : lengths[place]] = self._take_few([rows.item(place)])[0]
+        padded = runs.astype(dtype, copy=False)
         narrow = np.min_scalar_type(longest)
         np.copyto(padded, pad, where=np.arange(longest, dtype=narrow) >= lengths.astype(narrow)[:, None])
         return padded
 
     def take_parts(self, rows: Indices, starts: Indices, lengths: Indices) -> list[NDArray[Any]]:
-        segments, firsts, _ = self.locate(rows)
         should_warm = self.values.count_batch_of_views(len(rows))
+        if self._shards and len(rows) <= _FEW_ROWS and not should_warm:
+            runs = zip(self._take_few(rows.tolist()), starts.tolist(), lengths.tolist(), strict=True)
+            return [row[start : start + length] for row, start, length in runs]
+        segments, firsts, _ = self.locate(rows)
         return self._slices(segments, firsts + starts, firsts + starts + lengths, should_warm)
 
     def take_runs(self, rows: Indices, starts: Indices, length: int) -> NDArray[Any]:
@@ -171,6 +179,8 @@ class RaggedReader(FieldReader):
         """Return the shape of each of these rows from the index alone, without reading their values."""
         if self.shapes is not None:
             return self.shapes.take(rows)
+        if self._shards and len(rows) <= _FEW_ROWS:
+            return np.array(list(map(len, self._take_few(rows.tolist()))), _INDEX)[:, None]
         _, starts, stops = self.locate(rows)
         return (stops - starts)[:, None]
 
@@ -184,11 +194,11 @@ class RaggedReader(FieldReader):
         Raise DamagedError if the stored offsets could not be right.
         """
         segments = self._locator.find(rows)
-        entries = rows + segments  # each segment has one offset more than it has rows
+        entries = rows + segments + _THIS_AND_NEXT  # each segment has one offset more than it has rows
         if self._shards and len(rows):
-            found = bounds = self._offsets.take_runs_in(segments, entries, 2).T.copy()
+            found = bounds = self._offsets.take_in(segments, entries).reshape(2, -1)
         else:
-            found = bounds = self._offsets.take(np.concatenate((entries, entries + 1))).reshape(2, -1)
+            found = bounds = self._offsets.take(entries.ravel()).reshape(2, -1)
         if self._units is not None:
             bounds, remainders = np.divmod(found, self._units.take(segments))
             bounds[remainders != 0] = -1

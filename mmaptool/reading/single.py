@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmaptool.machine.system.addresses import address_of
-from mmaptool.reading.decoding import read
+from mmaptool.reading.decoding import row_reader
 from mmaptool.reading.readers import FieldReader, MappedRows
 from mmaptool.reading.span import bytes_at
 
@@ -74,10 +74,10 @@ class _AnyRows:
     """_AnyRows gives the rows of any reader, such as a view's, in the ordinary way."""
 
     def __init__(self, reader: FieldReader, first: int) -> None:
-        self._reader, self._first = reader, first
+        self._read, self._first = row_reader(reader), first
 
     def __getitem__(self, index: int) -> Any:
-        return read(self._reader, self._first + index)
+        return self._read(self._first + index)
 
 
 class _RaggedRows(_AnyRows):

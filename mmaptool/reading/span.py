@@ -56,8 +56,7 @@ class Span:
 
     def slots(self, rows: Indices, pieces: Indices) -> Indices:
         """Turn row numbers into indices of the one array that spans all the shards. `pieces` has each row's shard."""
-        slots: Indices = self._shifts.take(pieces)
-        slots += rows if self._slots_per_row == 1 else rows * self._slots_per_row
+        slots: Indices = self._shifts.take(pieces) + (rows if self._slots_per_row == 1 else rows * self._slots_per_row)
         return slots
 
     def as_bytes(self, starts: Indices, stops: Indices) -> list[bytes]:

@@ -93,7 +93,7 @@ class Stack:
 
     @property
     def is_spanned(self) -> bool:
-        """Tell whether one call gathers from all the pieces, as `take_runs_in` and `take_bytes` need."""
+        """Tell whether one call gathers from all the pieces, as `take_in`, `take_runs_in` and `take_bytes` need."""
         return self._span is not None
 
     def mapped(self, piece: int, *, scan: bool) -> NDArray[Any]:
@@ -182,6 +182,12 @@ class Stack:
             runs[position] = run
         return runs
 
+    def take_in(self, pieces: Indices, rows: Indices) -> NDArray[Any]:
+        """Return a copy of the rows on each line of `rows` in turn. Each must lie in the piece of its column."""
+        span = self._span
+        assert span
+        return self._copy(span, span.slots(rows, pieces).ravel(), None)
+
     def take_runs_in(self, pieces: Indices, starts: Indices, length: int) -> NDArray[Any]:
         """Return a copy of the `length` rows at each start, which the caller knows to lie in the piece beside it."""
         span = self._span
@@ -193,12 +199,14 @@ class Stack:
         span = self._span
         assert span
         slots = span.slots(starts, pieces)
-        stops = slots + lengths
-        filled = slice(None) if np.count_nonzero(lengths) == len(lengths) else np.flatnonzero(lengths)
-        if len(slots[filled]):  # Touching both ends of each first lets the waits for memory, or for the disk, overlap.
-            self._copy(span, slots[filled], None, lengths[filled])
-            span.touch(stops[filled] - 1)
-        return span.as_bytes(slots, stops)
+        firsts, sizes = slots, lengths
+        if np.count_nonzero(lengths) < len(lengths):
+            firsts, sizes = slots[lengths > 0], lengths[lengths > 0]
+        if len(firsts):  # Touching the start, middle and end of each first lets the waits for memory or disk overlap.
+            self._copy(span, firsts, None, sizes)
+            span.touch(firsts + (sizes >> 1))
+            span.touch(firsts + sizes - 1)
+        return span.as_bytes(slots, slots + lengths)
 
     def count_batch_of_views(self, rows: int) -> bool:
         """Count a batch of ragged rows, which are given as views, and tell whether to prefetch it with `warm`.

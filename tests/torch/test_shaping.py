@@ -47,6 +47,16 @@ def test_each_field_has_its_own_pad(chats):
         loader(chats, pad={"token": 0})
 
 
+@pytest.mark.parametrize("shard_rows", [1, 4, 50])
+def test_rows_at_the_ends_of_shards_are_padded_like_any_others(tmp_path, shard_rows):
+    random = np.random.default_rng(0)
+    rows = [random.integers(1, 99, length) for length in random.integers(1, 30, 50)]
+    mmaptool.write(tmp_path / "out", [{"id": n, "tokens": row} for n, row in enumerate(rows)], shard_rows=shard_rows)
+    for batch in loader(mmaptool.open(tmp_path / "out"), 6, True, pad=-1):
+        expected = torch.nn.utils.rnn.pad_sequence([torch.from_numpy(rows[n]) for n in batch["id"]], True, -1)
+        assert torch.equal(batch["tokens"], expected)
+
+
 def test_padding_is_never_trained_on(tmp_path):
     mmaptool.write(
         tmp_path / "out", [dict.fromkeys(["input_ids", "labels", "attention_mask"], [1] * n) for n in (1, 2)]
