@@ -72,8 +72,10 @@ class ImageDecoder:
 
         threads = min(_count_threads(), len(rows))
         with ThreadPoolExecutor(threads) as pool:
-            for future in [pool.submit(decode_the_rest) for _ in range(threads)]:
-                future.result()
+            others = [pool.submit(decode_the_rest) for _ in range(threads - 1)]
+            decode_the_rest()  # This thread takes part, which is quicker than starting one more and waiting for it.
+            for other in others:
+                other.result()
         return torch.from_numpy(pixels)
 
 
