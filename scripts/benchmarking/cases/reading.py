@@ -90,6 +90,10 @@ def letters(random, count):
     return random.integers(ord("a"), ord("z"), count, np.uint8)
 
 
+def cyrillic(random, count):
+    return np.frombuffer(random.integers(0x430, 0x450, count // 2, "<u2").tobytes().decode("utf-16-le").encode(), "u1")
+
+
 def token_ids(random, count):
     return random.integers(1, 50_000, count, np.uint16)
 
@@ -105,6 +109,9 @@ texts = sequences("texts", lambda random, rows: random.integers(10, 200, rows), 
 chats = sequences("chats", lambda random, rows: random.integers(1, 512, rows), token_ids, "tokens")
 documents = sequences("documents", lambda random, rows: random.lognormal(5.5, 1, rows) + 1, token_ids, "tokens")
 series = sequences("series", lambda random, rows: random.integers(50, 1000, rows), floats, "series")
+books = sequences("books", lambda random, rows: random.lognormal(10, 1, rows) + 1, token_ids, "tokens")
+queries = sequences("queries", lambda random, rows: random.geometric(0.08, rows), token_ids, "tokens")
+articles = sequences("articles", lambda random, rows: random.lognormal(7.5, 0.8, rows), letters, "text")
 
 
 def save_result(output, result):
@@ -279,11 +286,15 @@ def joined(source):
     return len(view), view.__getitem__
 
 
+def mix_of_halves(source, length):
+    import mmaptool
+
+    return mmaptool.mix([opened(source, "first"), opened(source, "second")], [0.7, 0.3], length=length)
+
+
 def mixed(length):
     def prepare(source):
-        import mmaptool
-
-        view = mmaptool.mix([opened(source, "first"), opened(source, "second")], [0.7, 0.3], length=length)
+        view = mix_of_halves(source, length)
         return len(view), view.__getitem__
 
     return prepare
@@ -316,7 +327,8 @@ def loading(make_loader, summary, most_batches=None):
     """Return a contender that is timed from making a loader to the end of its epoch, or to `most_batches`."""
 
     def contender(source, output):
-        import mmaptool.torch  # noqa: F401  # Importing torch is not timed.
+        import mmaptool.torch  # noqa: F401  # Imports are not timed, for us or for a peer.
+        from mmaptool import open  # noqa: F401  # mmaptool imports it on first use.
 
         with timed():
             figures = [summary(batch) for batch in itertools.islice(make_loader(source), most_batches)]
@@ -332,6 +344,17 @@ def our_loader(field=None, batch_size=BATCH, **options):
         return loader(opened(source)[field] if field else opened(source), batch_size, True, **options)
 
     return make_loader
+
+
+def with_a_worker(choose):
+    """Return a contender that takes 1,900 batches from a worker, of the view that `choose` makes of the input."""
+
+    def make_loader(source):
+        from mmaptool.torch import loader
+
+        return loader(choose(source)["f000"], BATCH, True, num_workers=1)
+
+    return loading(make_loader, shape_of, 1_900)
 
 
 def stock_loader(source):
@@ -526,6 +549,14 @@ CASES = {
         reads=10_000,
         **BY_THEIR_MEANS,
     ),
+    "mix_in_worker": Case(
+        "A mix of a billion rows, through a loader's worker",
+        vectors,
+        (500_000,),
+        call=with_a_worker(lambda source: mix_of_halves(source, 10**9)),
+        peers={"one dataset": with_a_worker(opened)},
+        check=similar_figures,
+    ),
     "windows": by_index(
         "Batches of windows within rows",
         series,
@@ -552,13 +583,6 @@ CASES = {
         check=similar_figures,
     ),
     "images": augmenting("Augmented images", photos_of("imagenet", [(500, 375), (375, 500), (500, 333)]), (512, 6_400)),
-}
-
-books = sequences("books", lambda random, rows: random.lognormal(10, 1, rows) + 1, token_ids, "tokens")
-queries = sequences("queries", lambda random, rows: random.geometric(0.08, rows), token_ids, "tokens")
-articles = sequences("articles", lambda random, rows: random.lognormal(7.5, 0.8, rows), letters, "text")
-
-HELD_OUT = {
     "books": by_index(
         "Batches of packed rows, of long books",
         with_layout(books),
@@ -578,4 +602,30 @@ HELD_OUT = {
         batch_size=32,
         reads=20_000,
     ),
+}
+
+titles = sequences("titles", lambda random, rows: 2 * random.integers(0, 40, rows), cyrillic, "text")
+sentences = sequences("sentences", lambda random, rows: random.poisson(25, rows) + 1, token_ids, "tokens")
+reports = sequences("reports", lambda random, rows: random.integers(1_000, 8_000, rows), token_ids, "tokens")
+
+HELD_OUT = {
+    "titles": by_index(
+        "Batches of 1,024 Cyrillic titles",
+        titles,
+        (10_000, 2_000_000),
+        text,
+        {"Arrow's take": arrow_take},
+        batch_size=1024,
+        reads=3_000,
+    ),
+    "sentences": by_index(
+        "Batches of packed rows, of sentences",
+        with_layout(sentences),
+        (10_000, 500_000),
+        packed,
+        {"numpy": packed_by_hand},
+        batch_size=8,
+        reads=2_000,
+    ),
+    "reports": padding("Batches of 8 long padded reports", reports, (4_000, 40_000), 8),
 }
