@@ -7,12 +7,13 @@ same, and replacing the manifest adds the fields all at once.
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from mmaptool.conversion.checksums import ChecksumCache
 from mmaptool.conversion.dataset_target import DatasetTarget, report_on
+from mmaptool.conversion.lining_up import check_order
 from mmaptool.conversion.options import RunOptions, WriteOptions
 from mmaptool.conversion.publishing import refuse_spoilt_work, shard_moves, with_final_paths
 from mmaptool.conversion.recipe import Recipe
@@ -23,46 +24,11 @@ from mmaptool.errors import UsageError
 from mmaptool.files import fs
 from mmaptool.files.state import State
 from mmaptool.inputs.options import ReadOptions
-from mmaptool.inputs.reader import Input
-from mmaptool.inputs.splits import with_named_splits
 from mmaptool.shell import quoted
 from mmaptool.store.compact import as_json, checksum_of, compact
-from mmaptool.store.manifest import MANIFEST_NAME, Shard, datasets_in, is_dataset
+from mmaptool.store.manifest import MANIFEST_NAME, Shard
 from mmaptool.store.schema import FieldSpec
 from mmaptool.store.writer import ShardLayout
-
-
-def splits_to_add_to(output: str) -> list[str]:
-    """Return the names of the output's splits, or none if it is one dataset. Raise if it is neither."""
-    if fs.is_file(fs.join(output, MANIFEST_NAME)) and is_dataset(output):
-        return []
-    names = [name for name in datasets_in(output) if is_dataset(fs.join(output, name))] if fs.is_folder(output) else []
-    if not names:
-        raise UsageError(f"--add needs a dataset to add to, and {output} is none", "leave out --add to make one")
-    return names
-
-
-def with_own_splits(arguments: Sequence[fs.PathName], output: str) -> Sequence[fs.PathName]:
-    """Return the arguments, or each split's path if the only one is the folder of splits that --add adds to."""
-    names = splits_to_add_to(output)
-    is_itself = len(arguments) == 1 and fs.resolve(arguments[0]) == fs.resolve(output)
-    return [fs.join(output, name) for name in names] if names and is_itself else arguments
-
-
-def with_splits_of(output: str, names: Sequence[str], inputs: Sequence[Input]) -> Sequence[Input]:
-    """Return the inputs, each marked with the split of the output that it adds to. Every split needs some."""
-    own = {fs.resolve(fs.join(output, name)): name for name in names}
-    if len(inputs) == len(own) and all(fs.resolve(item.path) in own for item in inputs):
-        return [replace(item, split=own[fs.resolve(item.path)]) for item in inputs]
-    hint = f"name the inputs after the splits, or add to one at a time, with {quoted('-o', fs.join(output, names[0]))}"
-    try:
-        inputs = with_named_splits(inputs)
-    except UsageError as error:
-        raise UsageError(f"{output} has the splits {', '.join(names)}, and {error.cause}", hint) from None
-    named = sorted({item.split for item in inputs})
-    if named != sorted(names):
-        raise UsageError(f"{output} has the splits {', '.join(names)}, and the inputs name {', '.join(named)}", hint)
-    return inputs
 
 
 class AddingTarget(DatasetTarget):
@@ -93,22 +59,14 @@ class AddingTarget(DatasetTarget):
             if fs.name(stamp.path) != MANIFEST_NAME or fs.resolve(stamp.path) not in own
         )
         checksums = cache.checksums(others)
-        self._refuse_reordered_source(checksums)
         self._identity = checksum_of([*as_json([recipe.options]), *as_json(checksums)])
         by_split = ([addition["identity"] for addition in each.additions] for each in self.existing.values())
         is_made = all(self._identity in identities for identities in by_split)
-        return self._as_it_stands() if is_made and not self.running.force else None
-
-    def _refuse_reordered_source(self, checksums: Sequence[str]) -> None:
-        """Raise if the inputs are the files that a shuffled dataset was made from, whose rows are in another order."""
-        for manifest in self.existing.values():
-            for made in manifest.conversions:
-                sources = (checksum for _, checksum in made["inputs"])
-                if made["options"].get("shuffle") and checksums and checksums[0] in sources:
-                    raise UsageError(
-                        f"{self._path} holds the rows of this input in shuffled order, so they would not line up",
-                        "convert the input again with all the fields that you want, and --force in place of --add",
-                    )
+        if is_made and not self.running.force:
+            return self._as_it_stands()
+        for name, manifest in self.existing.items():
+            check_order(fs.join(self._path, name), manifest, recipe, others, checksums, force=self.running.force)
+        return None
 
     def shard_rows(self) -> dict[str, list[int]]:
         return {name: [shard.rows for shard in manifest.shards] for name, manifest in self.existing.items()}
@@ -144,7 +102,12 @@ class AddingTarget(DatasetTarget):
             shards = tuple(
                 Shard(held.rows, {**held.files, **added.files}) for held, added in zip(old.shards, named, strict=True)
             )
-            additions = (*old.additions, addition | {"identity": self._identity})
+            earlier = old.additions
+            if len(old.fields) < len(
+                self.existing[split].fields
+            ):  # A function may have read the field that is replaced.
+                earlier = tuple({**each, "identity": ""} if "map" in each["options"] else each for each in earlier)
+            additions = (*earlier, addition | {"identity": self._identity})
             manifests[split] = replace(old, fields=fields, shards=shards, additions=additions)
         self._commit_manifests(state, staged.work, moves, manifests)
         return report_on("added", self._path, manifests)

@@ -34,7 +34,7 @@ from mmaptool.inputs.reader import Input
 from mmaptool.inputs.source import Lessons
 from mmaptool.shell import quoted
 from mmaptool.store.compact import compact
-from mmaptool.store.manifest import MANIFEST_NAME
+from mmaptool.store.manifest import MANIFEST_NAME, Manifest
 from mmaptool.units import format_size
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def convert_with_progress(
             return rebuild(path, dry_run=running.dry_run)
     _choose_target(path, writing, running)  # An output that cannot be is refused before a long search for inputs.
     if running.add:
-        from mmaptool.conversion.adding import with_own_splits
+        from mmaptool.conversion.lining_up import with_own_splits
 
         arguments = with_own_splits(arguments, path)
     inputs, left_out = find_inputs(arguments, path, reading, running)
@@ -120,7 +120,8 @@ def _convert_inputs(
     inputs, writing = _with_splits(inputs, path, writing, running)
     target = _choose_target(path, writing, running)
     recipe = open_recipe(inputs, path, reading, writing, running)
-    target.refuse_clashes(recipe.intake.files())
+    viewed = [fs.join(folder, MANIFEST_NAME) for folder in reading.view.folders() if folder] if reading.view else []
+    target.refuse_clashes(viewed or recipe.intake.files())
     recipe.refuse_altered_datasets()
     if running.dry_run:
         return _dry_run(recipe, target, progress)
@@ -134,7 +135,7 @@ def _with_splits(
 ) -> tuple[Sequence[Input], WriteOptions]:
     """Return the inputs and the options with the names of their splits, where names decide those."""
     if running.add:
-        from mmaptool.conversion.adding import splits_to_add_to, with_splits_of
+        from mmaptool.conversion.lining_up import splits_to_add_to, with_splits_of
 
         names = splits_to_add_to(path)
         if names:
@@ -285,6 +286,13 @@ def _write(recipe: Recipe, target: OutputTarget, state: State, work: WorkFolder,
         plan = settle(recipe, target, workers.survey, lessons)
         _check_room(forecast(plan, target, staged_bytes(work.path)), target)
         staged = execute(plan, work, workers, hashing.work())
+        if recipe.reading.codings:
+            from mmaptool.conversion.codings import refuse_if_no_id_is_known
+
+            written = Manifest(staged.layout.fields, tuple(shard for own in staged.shards.values() for shard in own))
+            refuse_if_no_id_is_known(
+                recipe.reading, plan.source.conventions, written, staged.account.unknown_categories
+            )
         checksums = hashing.checksums()
         recipe.check_unchanged()
         record = {}

@@ -5,19 +5,23 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from mmaptool.errors import InputError, UsageError
 from mmaptool.files import fs
+from mmaptool.inputs.dataset import meaning_of
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.vocabulary import Vocabulary
-from mmaptool.schema.coding import Coding
+from mmaptool.schema.coding import IDS_OF, Coding
+from mmaptool.schema.hints import shortened
 from mmaptool.schema.id_hashing import MOST_BUCKETS, Buckets
 from mmaptool.shell import quoted
 from mmaptool.store.compact import compact
+from mmaptool.store.manifest import Manifest
 from mmaptool.units import parse_shape
 
 VOCABULARY, HASH = "--vocabulary", "--hash"
@@ -46,7 +50,7 @@ def with_codings(reading: ReadOptions, earlier: Sequence[Sequence[str]] = ()) ->
             whose = ", the vocabulary that the dataset was made with," if is_inherited else ""
             raise InputError(f"{value}{whose} is not a file", f"give its path, as {flag} {quoted(f'{columns}=FILE')}")
         vocabulary = open_once(value)
-        if vocabulary.id_of(0) in columns.split(","):
+        if _is_header(vocabulary.id_of(0), columns.split(",")):
             cause = f"{value} starts with the name of a column, which would take the code 0 and shift all the others"
             raise InputError(cause, "save the vocabulary without a header")
         return Coding(flag, columns, value, vocabulary, reading.unknown == "last", is_inherited)
@@ -55,10 +59,16 @@ def with_codings(reading: ReadOptions, earlier: Sequence[Sequence[str]] = ()) ->
     return replace(reading, vocabulary=(), hash=(), codings=tuple(codings))
 
 
+def _is_header(line: str, columns: Sequence[str]) -> bool:
+    """Return whether a vocabulary's first line names a column, as `item`, `Item ID` and `movieId` do."""
+    is_named_id = re.fullmatch(r"(?i:ids?|[a-z_ ]+[_ ]id)|[a-z]+I[dD]", line) is not None
+    return is_named_id or line.casefold() in map(str.casefold, columns)
+
+
 def _split(flag: str, argument: str) -> tuple[str, str, str]:
     """Return an argument's flag, columns and value. A URL loses its password and query, which are never recorded."""
     columns, _, value = argument.partition("=") if flag == VOCABULARY else argument.rpartition("=")
-    if not (columns and value):
+    if not (columns and value) or "://" in columns:  # A URL's query has an = too, and may be a secret.
         example = "item,history=items.txt" if flag == VOCABULARY else "user=100000"
         raise UsageError(f"{flag} needs a column, then =, and then its value", f"write it like {flag} {example}")
     return flag, columns, os.path.expanduser(fs.parse(value)) if flag == VOCABULARY else value
@@ -84,6 +94,26 @@ def without_vocabularies(inputs: Sequence[Input], codings: Sequence[Coding]) -> 
         return item.root is not None and fs.name(item.path) in names and fs.resolve(item.path) in paths
 
     return compact(itertools.filterfalse(is_vocabulary, inputs)) or inputs
+
+
+def refuse_if_no_id_is_known(
+    reading: ReadOptions, read_as: Mapping[str, Any], written: Manifest, unknown: Mapping[str, int]
+) -> None:
+    """Raise if --unknown last gave every id of a field the unknown code, which means that the vocabulary is misread.
+
+    `unknown` counts such ids by field. Rows that follow an earlier dataset may well be all new.
+    """
+    meaning = meaning_of([read_as])
+    for spec in () if reading.precedent or reading.map else written.fields:
+        count = sum(shard.files[spec.name]["values"].data_bytes for shard in written.shards) // spec.dtype.itemsize
+        if count and unknown.get(spec.name) == count:
+            coding = next(each for each in reading.codings if each.coder.record == meaning.get(IDS_OF + spec.name))
+            assert isinstance(coding.coder, Vocabulary)
+            first = shortened(coding.coder.id_of(0))
+            raise InputError(
+                f"no id of {spec.name!r} is in {coding.value}, whose first line is {first!r}",
+                "write one id on each line, spelled as in the data, with no quotes and no other columns",
+            )
 
 
 def recorded_options(codings: Sequence[Coding]) -> dict[str, Any]:

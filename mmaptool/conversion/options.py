@@ -367,7 +367,6 @@ _CONTRADICTORY = [
 _NEEDS = {
     "eos": "tokenizer",
     "chat": "tokenizer",
-    "max_length": "tokenizer",
     "no_special_tokens": "tokenizer",
     "seed": "shuffle",
     "raw_shape": "raw_dtype",
@@ -407,6 +406,8 @@ def _check_combinations(parsed: Mapping[str, Any]) -> None:
             raise UsageError(f"{flag(name)} has no effect without {flag(needed)}", f"add {flag(needed)}")
     if parsed.get("unknown") and not any(parsed.get(name) for name in ("like", "append", "vocabulary")):
         raise UsageError("--unknown has no effect without --like, --append or --vocabulary", "add --like DATASET")
+    if parsed.get("max_length") and not any(parsed.get(name) for name in ("tokenizer", "like", "append")):
+        raise UsageError("--max-length has no effect without --tokenizer", "add --tokenizer")
     if parsed.get("add") and any(share != AUTO for _, share in parsed.get("split", ())):
         raise UsageError("--add keeps the splits that the dataset has", "leave out --split")
     if parsed.get("split_by") and parsed["split"][0][1] == AUTO:

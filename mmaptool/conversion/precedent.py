@@ -9,8 +9,9 @@ from typing import Any
 from mmaptool.errors import InputError, UsageError
 from mmaptool.inputs.dataset import meaning_of
 from mmaptool.inputs.intake import Intake
-from mmaptool.schema import Precedent
+from mmaptool.schema import FULL_SCALE_OF, Precedent
 from mmaptool.store.manifest import Manifest
+from mmaptool.store.schema import FieldSpec
 
 
 def changed_rule(intake: Intake, manifest: Manifest) -> str | None:
@@ -56,4 +57,15 @@ def refuse_other_meaning(precedent: Precedent, read_as: Mapping[str, Any]) -> No
             raise InputError(
                 f"{precedent.path} has {held} as {subject}, and the input has {value}",
                 "convert the input to the same first, or write it to a dataset of its own",
+            )
+
+
+def refuse_unscaled_sound(fields: Iterable[FieldSpec], read_as: Mapping[str, Any]) -> None:
+    """Raise if 16-bit PCM would be stored as floats, where it would be 32,768 times as loud as any other recording."""
+    meaning = meaning_of([read_as])
+    for spec in fields:
+        if FULL_SCALE_OF + spec.name in meaning and spec.dtype.kind == "f":
+            raise InputError(
+                f"{spec.name!r} is 16-bit PCM in an input and would be stored as {spec.dtype}, without being scaled",
+                "convert all the recordings in the same way, with :int16 or without it",
             )

@@ -216,6 +216,8 @@ class Recipe:
         """
         for name in self.options | dict(recorded):
             before, now = recorded.get(name), self.options.get(name)
+            if before != now and name == "view":
+                return "it was made from other rows"
             if before != now:
                 is_option = hasattr(self.writing, name) or hasattr(self.reading, name)
                 subject = flag(name) if is_option else name.replace("_", " ")

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from mmaptool.conversion import sizing
 from mmaptool.conversion.options import WriteOptions
+from mmaptool.conversion.precedent import refuse_other_meaning, refuse_unscaled_sound
 from mmaptool.conversion.recipe import Recipe
 from mmaptool.conversion.report import Conversion, DiskRoom
 from mmaptool.conversion.sizing import Estimate
@@ -59,8 +60,6 @@ def settle(recipe: Recipe, target: OutputTarget, survey: Survey, lessons: Lesson
     source, writing = _settle_source(recipe, survey, lessons), recipe.writing
     _warn_of_idle_dtype(recipe, source)
     if recipe.reading.precedent:
-        from mmaptool.conversion.precedent import refuse_other_meaning
-
         precedent = recipe.reading.precedent
         if recipe.reading.codings:  # They have been checked with the fields, which allows a vocabulary to grow.
             others = {subject: value for subject, value in precedent.meaning.items() if not subject.startswith(IDS_OF)}
@@ -68,6 +67,8 @@ def settle(recipe: Recipe, target: OutputTarget, survey: Survey, lessons: Lesson
         refuse_other_meaning(precedent, source.conventions)
     groups = [spec for spec in source.fields if spec.name == GROUP]
     stored = target.stored_fields(tuple(spec for spec in source.fields if spec.name != GROUP), recipe.reading)
+    if not recipe.user_map:
+        refuse_unscaled_sound(stored, source.conventions)
     scratch_layout = ShardLayout((*stored, *groups), no_header, checksums=False)
     estimate = sizing.estimate_output(source, scratch_layout)
     layout = target.layout(stored, estimate)

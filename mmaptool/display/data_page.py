@@ -95,9 +95,11 @@ def _sample(splits: Mapping[str, Browsable]) -> list[tuple[FieldSpec, dict[str, 
     specs = [reader.spec for reader in first.readers.values()][:FIELDS_SHOWN]
     sampled = []
     for spec in specs:
-        readers = {name: data.readers[spec.name] for name, data in splits.items() if spec.name in data.readers}
-        if len(readers) == len(splits):
-            samples = {name: sample_field(reader, len(specs) * len(splits)) for name, reader in readers.items()}
+        if all(spec.name in data.readers for data in splits.values()):
+            samples = {
+                name: sample_field(data.readers[spec.name], len(specs) * len(splits), data.unknown_id(spec.name))
+                for name, data in splits.items()
+            }
             sampled.append((spec, samples))
     return sampled
 

@@ -98,6 +98,7 @@ def _gaps(spec: FieldSpec, sample: FieldSample) -> Iterator[tuple[tuple[str, str
     """Yield the label and the kind of each gap that a sample has, with its count and share in words."""
     found = [(spec.name, "empty rows", sample.empty_rows, sample.rows_measured)]
     found.append((spec.name, "missing or unknown", sample.classes[None], sample.classes.total()))
+    found.append((spec.name, "unknown ids", sample.unknown_ids, sample.statistics.get("count", 0)))
     for label, statistics in _series(spec, sample):
         total = statistics["count"] + statistics["nan"] + statistics["infinite"]
         found.append((label, "missing dates" if spec.dtype.kind == "M" else "NaN", statistics["nan"], total))

@@ -17,6 +17,7 @@ from mmaptool.inputs.text.tokenizer import Tokenizer
 from mmaptool.inspection.browsing import Browsable
 from mmaptool.reading.meanings import IGNORED, MASK_FIELDS, holds_tokens, marks_tokens
 from mmaptool.reading.readers import FieldReader
+from mmaptool.schema import SAMPLE_RATE_OF
 from mmaptool.store.columns import widen_bfloat16
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import MiB, bfloat16, format_count, format_size
@@ -166,7 +167,7 @@ class _Row:
     def _rate_of(self, name: str) -> int | None:
         """Return the sample rate of a recording, from the row's own field or from what the dataset records."""
         rates = self._rate_field(name)
-        rate = int(self._start(rates, 1)[0]) if rates else self._data.meaning.get(f"the sample rate of {name}")
+        rate = int(self._start(rates, 1)[0]) if rates else self._data.meaning.get(SAMPLE_RATE_OF + name)
         return rate if isinstance(rate, int) else None
 
     def _is_sound(self, spec: FieldSpec, shape: tuple[int, ...]) -> bool:

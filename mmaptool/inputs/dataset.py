@@ -25,6 +25,7 @@ from mmaptool.inputs.reader import (
     Reader,
 )
 from mmaptool.inputs.source import Memory, Part, Source
+from mmaptool.schema import FULL_SCALE_OF
 from mmaptool.schema.rows import Batch, Records, Request, Typed
 from mmaptool.schema.widening import ColumnType
 from mmaptool.store.columns import Column, Ragged, count_rows, offsets_of
@@ -125,7 +126,10 @@ def meaning_of(readings: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def meaning_in(manifest: Manifest) -> dict[str, Any]:
-    return meaning_of(each.get("read_as", {}) for each in (*manifest.conversions, *manifest.additions))
+    """Return what must be the same in all a dataset's rows. A recording that --map made floats has no full scale."""
+    meaning = meaning_of(each.get("read_as", {}) for each in (*manifest.conversions, *manifest.additions))
+    rescaled = {FULL_SCALE_OF + spec.name for spec in manifest.fields if spec.dtype.kind == "f"}
+    return {subject: value for subject, value in meaning.items() if subject not in rescaled}
 
 
 def shard_source(stored: Sequence[StoredField], path: str = "the converted rows") -> Source:

@@ -20,6 +20,7 @@ from mmaptool.inspection.scan import scan
 from mmaptool.reading import Indices, opening
 from mmaptool.reading.readers import FieldReader
 from mmaptool.reading.storage import Storage
+from mmaptool.schema.coding import IDS_OF
 from mmaptool.schema.rows import Batch, join_batches
 from mmaptool.store.columns import Column, Ragged, count_bytes, count_rows
 from mmaptool.store.manifest import read_manifest
@@ -43,6 +44,11 @@ class Browsable:
     @property
     def rows(self) -> int:
         return min((reader.rows for reader in self.readers.values()), default=0)
+
+    def unknown_id(self, name: str) -> int | None:
+        """Return the code after the last line of a field's vocabulary, or None if it has no vocabulary."""
+        record = self.meaning.get(IDS_OF + name)
+        return record.get("size") if isinstance(record, dict) else None
 
 
 def of_storage(storage: Storage) -> Browsable:

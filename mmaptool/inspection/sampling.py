@@ -34,6 +34,7 @@ class FieldSample:
     lengths: dict[str, Any] | None = None  # the statistics of the rows' lengths, if those vary
     rows_measured: int = 0  # for their lengths
     empty_rows: int = 0  # among those
+    unknown_ids: int = 0
     # By name, for categories and for text of a few short values. None stands for any code that has no name.
     classes: Counter[str | None] = field(default_factory=Counter)
 
@@ -47,17 +48,18 @@ def spread_runs(total: int, count: int, runs: int) -> Indices:
     return (starts[:, None] + np.arange(count // runs)).ravel()
 
 
-def sample_field(reader: FieldReader, fields_in_all: int) -> FieldSample:
+def sample_field(reader: FieldReader, fields_in_all: int, unknown_id: int | None = None) -> FieldSample:
     """Measure all of a small field, or else evenly spaced runs of its rows.
 
-    The work is shared among `fields_in_all`, which counts each field once for each split.
+    The work is shared among `fields_in_all`, which counts each field once for each split. `unknown_id` is
+    the code that stands for any id that the field's vocabulary lacks.
     """
     spec, most_values = reader.spec, _VALUES_READ // fields_in_all
     runs = max(_FEWEST_RUNS, _RUNS_READ // fields_in_all)
     if not reader.rows:
         return FieldSample(0, is_whole=True)
     if spec.kind == "fixed":
-        return _sample_fixed(reader, most_values, runs)
+        return _sample_fixed(reader, most_values, runs, unknown_id)
 
     measured = spread_runs(reader.rows, min(most_values, _ROWS_MEASURED), runs)
     shapes = reader.row_shapes(measured)
@@ -70,7 +72,7 @@ def sample_field(reader: FieldReader, fields_in_all: int) -> FieldSample:
         if not is_whole:
             lengths = lengths.clip(max=_LONG_ROW * most_values // len(rows))
         values = np.concatenate(reader.take_parts(rows, np.zeros_like(rows), lengths))
-        sample = _measured(spec, values, len(rows), is_whole=bool(is_whole))
+        sample = _measured(spec, values, len(rows), unknown_id, is_whole=bool(is_whole))
     elif spec.kind == "text" and sizes.max() <= _LONGEST_CLASS:
         rows = spread_runs(reader.rows, most_values // _LONGEST_CLASS, runs)
         texts = Counter(reader.take_bytes(rows))
@@ -82,15 +84,17 @@ def sample_field(reader: FieldReader, fields_in_all: int) -> FieldSample:
     return sample
 
 
-def _sample_fixed(reader: FieldReader, most_values: int, runs: int) -> FieldSample:
+def _sample_fixed(reader: FieldReader, most_values: int, runs: int, unknown_id: int | None) -> FieldSample:
     row_values = math.prod(reader.spec.fixed_shape)
     if row_values > most_values:
-        return _measured(reader.spec, reader.row(0).reshape(-1)[:most_values], 1, is_whole=False)
+        return _measured(reader.spec, reader.row(0).reshape(-1)[:most_values], 1, unknown_id, is_whole=False)
     rows = spread_runs(reader.rows, most_values // max(1, row_values), runs)
-    return _measured(reader.spec, reader.take(rows), len(rows), is_whole=len(rows) == reader.rows)
+    return _measured(reader.spec, reader.take(rows), len(rows), unknown_id, is_whole=len(rows) == reader.rows)
 
 
-def _measured(spec: FieldSpec, values: NDArray[Any], rows: int, *, is_whole: bool) -> FieldSample:
+def _measured(
+    spec: FieldSpec, values: NDArray[Any], rows: int, unknown_id: int | None, *, is_whole: bool
+) -> FieldSample:
     """Return the sample that some values make, which come as rows or as one flat array."""
     if spec.categories is not None:
         sample = FieldSample(rows, is_whole)
@@ -100,7 +104,8 @@ def _measured(spec: FieldSpec, values: NDArray[Any], rows: int, *, is_whole: boo
         return sample
     columns = spec.columns if values.ndim == 2 else None
     flat_spec = FieldSpec(spec.name, "fixed", spec.dtype, values.shape[1:], columns)
-    return FieldSample(rows, is_whole, _statistics(flat_spec, values))
+    unknown_ids = 0 if unknown_id is None else int(np.count_nonzero(values == unknown_id))
+    return FieldSample(rows, is_whole, _statistics(flat_spec, values), unknown_ids=unknown_ids)
 
 
 def _statistics(spec: FieldSpec, values: NDArray[Any]) -> dict[str, Any]:

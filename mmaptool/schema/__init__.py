@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from mmaptool.store.schema import FieldSpec
 
 
+# With a field's name, these are keys of a `Precedent.meaning`.
+SAMPLE_RATE_OF, FULL_SCALE_OF = "the sample rate of ", "the full scale of "
+
+
 class Model(NamedTuple):
     """A model is the dataset whose fields new rows must have: the one that --like names, or that is appended to."""
 

@@ -221,3 +221,38 @@ def test_a_kill_leaves_all_of_the_field_or_none(tmp_path, dataset):
             assert repr(read_dataset(broken)) in (repr(read_dataset(dataset)), repr(read_dataset(whole)))
             mortal.convert(source, broken, options)
             assert snapshot(broken) == snapshot(whole)
+
+
+def test_a_view_of_the_source_of_a_shuffled_dataset_is_refused(tmp_path, dataset):
+    mmaptool.convert(dataset, tmp_path / "shuffled", field="id", shuffle=True)
+    with refused("would not line up"):
+        mmaptool.convert(mmaptool.open(dataset), tmp_path / "shuffled", field="title", add=True)
+
+
+def test_only_a_file_that_was_made_after_the_shuffle_can_follow_it(tmp_path, out):
+    scores = saved(tmp_path / "scores.npy", np.arange(20.0))
+    os.utime(scores, (0, 0))
+    mmaptool.write(out, ({"id": number} for number in range(20)), shuffle=True)
+    with refused("probably in the original order"):
+        mmaptool.convert(scores, out, add=True)
+    with pytest.warns(UserWarning, match="is shuffled"):
+        mmaptool.convert(saved(scores, mmaptool.open(out)["id"][:] / 2), out, add=True)
+    np.testing.assert_array_equal(read_dataset(out)["data"] * 2, read_dataset(out)["id"])
+
+
+def test_the_same_files_in_another_order_are_refused(tmp_path, out):
+    first, second = flags(tmp_path / "b.csv", [1]), flags(tmp_path / "a.csv", [9])
+    mmaptool.convert(first, out, field="flag")
+    mmaptool.convert(second, out, append=True)
+    with refused("in another order"):
+        mmaptool.convert(tmp_path / "*.csv", out, add=True, field="again=flag")
+    mmaptool.convert([first, second], out, add=True, field="again=flag")
+    assert read_dataset(out)["again"].tolist() == [1, 9]
+
+
+def test_a_computed_field_is_not_up_to_date_once_another_is_replaced(tmp_path, dataset, steps):
+    mmaptool.convert(saved(tmp_path / "a.npy", np.zeros(25)), dataset, add=True)
+    mmaptool.convert(dataset, dataset, add=True, map=f"{steps}:double")
+    mmaptool.convert(saved(tmp_path / "b.npy", np.ones(25)), dataset, add=True, force=True)
+    with refused("add --force"):
+        mmaptool.convert(dataset, dataset, add=True, map=f"{steps}:double")

@@ -84,6 +84,8 @@ def test_a_cluster_gives_the_same_files_though_a_worker_is_killed(tmp_path, clus
         ("in", "shuffled", {"shuffle": True, "split": "a=0.5,b=0.5"}),
         ("in", "joined.npy", {}),
         ("a.csv", "table", {"field": ["n", "word:category"]}),
+        ("0.npy", "table", {"add": True}),
+        (mmaptool.open("in/0").subset(slice(None, None, -3)), "view", {}),
     ]:
         mmaptool.convert(source, f"there/{name}", scheduler=cluster.address, **options)
         mmaptool.convert(source, f"here/{name}", **options)

@@ -86,3 +86,10 @@ def test_a_view_adds_fields(dataset, out):
 def test_other_objects_are_refused(dataset, out, inputs):
     with refused("an input is a path"):
         mmaptool.convert(inputs(dataset), out)
+
+
+@pytest.mark.parametrize("option", ["force", "append"])
+def test_a_view_never_changes_the_dataset_that_it_reads(dataset, tmp_path, option):
+    with refused("both an input and the output"):
+        mmaptool.convert(dataset.subset([0, 1]), tmp_path / "all", **{option: True})
+    assert_mixed_samples(read_dataset(tmp_path / "all"), range(200))

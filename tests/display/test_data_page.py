@@ -137,3 +137,12 @@ def test_a_page_never_replaces_data(kinds):
     before = (kinds / "b.jsonl").read_bytes()
     assert "may not be a page" in invoke("inspect", kinds / "table", "--html", kinds / "b.jsonl", code=2).stderr
     assert (kinds / "b.jsonl").read_bytes() == before
+
+
+def test_unknown_ids_count_as_missing(tmp_path):
+    (tmp_path / "log.csv").write_text("item,n\na,1\nx,2\ny,3\nz,4\n")
+    (tmp_path / "items.txt").write_text("a\nb\n")
+    mmaptool.convert(
+        tmp_path / "log.csv", tmp_path / "out", vocabulary={"item": tmp_path / "items.txt"}, unknown="last"
+    )
+    assert ["item", "unknown ids", "3 (75%)"] in inspected(tmp_path / "out", tmp_path).rows

@@ -286,3 +286,13 @@ def test_dask_workers_need_no_shared_disk(s3, tmp_path, tmp_path_factory, overri
             mmaptool.convert("?.npy", name, shard_rows=40, **options)
             mmaptool.convert(f"{s3.url}/in", f"{s3.url}/{name}", shard_rows=40, scheduler=cluster.address, **options)
             assert s3.snapshot(name) == snapshot(name)
+
+
+def test_fields_are_added_to_a_dataset_in_a_bucket(s3, tmp_path):
+    scores = saved(tmp_path / "scores.npy", np.arange(25.0))
+    for output in tmp_path / "here", f"{s3.url}/out":
+        mmaptool.write(output, mixed_samples(25), shard_rows=10)
+        mmaptool.convert(scores, output, add=True)
+    invoke("copy", f"{s3.url}/out", tmp_path / "there")
+    assert snapshot(tmp_path / "there") == snapshot(tmp_path / "here")
+    assert not leftovers(s3)

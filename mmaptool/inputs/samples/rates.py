@@ -9,6 +9,8 @@ import numpy as np
 
 from mmaptool.errors import InputError
 from mmaptool.inputs.reader import Reader, Sample
+from mmaptool.inputs.samples.sound_form import FULL_SCALE, INT16, SoundForm
+from mmaptool.schema import FULL_SCALE_OF, SAMPLE_RATE_OF
 from mmaptool.schema.picks import columns_of, resolve_picks
 from mmaptool.schema.rows import Request
 
@@ -19,7 +21,8 @@ _NAMES_ONLY = Request(frozenset(), sample=True)
 def rate_conventions(reader: Reader) -> dict[str, Any]:
     """Return the sample rate of each audio field that is resampled or has no field for its rate, for the manifest.
 
-    Recordings of another rate can then be refused by --append, since nothing else would tell them apart.
+    Recordings of another rate can then be refused by --append, since nothing else would tell them apart. A field of
+    16-bit PCM has its full scale recorded too, so that it is never mixed with floats.
     """
     sample = first_sound_sample(reader)
     if not sample:
@@ -28,10 +31,14 @@ def rate_conventions(reader: Reader) -> dict[str, Any]:
     is_resampled = bool(reader.options.sample_rate)
     meaning: dict[str, int] = {}
     for name, rate in sample.members.items():
-        if _is_rate(name) and isinstance(rate, np.ndarray) and (is_resampled or name not in columns_of(picks)):
-            recording = name.removesuffix(RATE).removesuffix(".") or "audio"
-            decoded = (pick for pick in picks if recording in pick.columns and pick.type != "bytes")
-            meaning |= {f"the sample rate of {pick.name}": int(rate) for pick in decoded}
+        if not (_is_rate(name) and isinstance(rate, np.ndarray)):
+            continue
+        recording = name.removesuffix(RATE).removesuffix(".") or "audio"
+        decoded = [pick.name for pick in picks if recording in pick.columns and pick.type != "bytes"]
+        if is_resampled or name not in columns_of(picks):
+            meaning |= {SAMPLE_RATE_OF + field: int(rate) for field in decoded}
+        if SoundForm.of(recording, reader.options).dtype == INT16:
+            meaning |= {FULL_SCALE_OF + field: FULL_SCALE for field in decoded}
     return {"meaning": meaning} if meaning else {}
 
 

@@ -16,7 +16,7 @@ from mmaptool.schema.picks import mentioned
 from mmaptool.units import parse_dtype
 
 FLOAT32, INT16 = np.dtype("float32"), np.dtype("int16")
-_FULL_SCALE = 2**15
+FULL_SCALE = 2**15
 _HIGHEST_RATE = 1_000_000
 
 
@@ -61,9 +61,9 @@ def _averaged(block: NDArray[Any]) -> NDArray[Any]:
 
 def _as_int16(block: NDArray[Any]) -> NDArray[Any]:
     """Scale floats to 16-bit PCM. Lossy codecs and resampling overshoot a little, so they are clipped."""
-    scaled = block * np.float32(_FULL_SCALE)
+    scaled = block * np.float32(FULL_SCALE)
     np.rint(scaled, out=scaled)
-    return np.asarray(scaled.clip(-_FULL_SCALE, _FULL_SCALE - 1, out=scaled), INT16)
+    return np.asarray(scaled.clip(-FULL_SCALE, FULL_SCALE - 1, out=scaled), INT16)
 
 
 def _is_asked_as_int16(name: str, options: ReadOptions) -> bool:

@@ -88,3 +88,20 @@ def test_what_cannot_be_done_is_refused(converted, tmp_path):
     soundfile.write(path, [0.0], 1)
     with refused("too far from 16000"):
         converted(path, **SPEECH)
+
+
+def test_16_bit_samples_are_never_stored_as_floats_unscaled(tmp_path):
+    (tmp_path / "1.wav").write_bytes(tone(100))
+    (tmp_path / "2.wav").write_bytes(tone(100, pitch=220))
+    mmaptool.convert(tmp_path / "1.wav", tmp_path / "floats", field="audio")
+    mmaptool.convert(tmp_path / "2.wav", tmp_path / "pcm", field="audio:int16")
+    for inputs, output, options in [
+        (["2.wav"], "floats", {"append": True, "field": "audio:int16"}),
+        (["pcm"], "floats", {"append": True}),
+        (["floats", "pcm"], "merged", {}),
+        (["pcm"], "cast", {"dtype": "float32"}),
+    ]:
+        with refused("without being scaled"):
+            mmaptool.convert([tmp_path / name for name in inputs], tmp_path / output, **options)
+    mmaptool.convert(tmp_path / "1.wav", tmp_path / "pcm", append=True)
+    assert mmaptool.open(tmp_path / "pcm")["audio"][1].max() == pytest.approx(2**14, rel=0.01)

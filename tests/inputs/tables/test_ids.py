@@ -317,3 +317,24 @@ def test_a_cluster_gives_the_same_codes(tmp_path, monkeypatch):
         mmaptool.convert("*.csv", "there", scheduler=cluster.address, **options)
     mmaptool.convert("*.csv", "here", **options)
     assert snapshot("there") == snapshot("here")
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [("a 5\nb 3\n", "no id of 'item'"), ('"a"\n"b"\n', "no id of 'item'"), ("item_id\na\nb\n", "without a header")],
+)
+def test_a_vocabulary_that_would_be_misread_is_refused(tmp_path, lines, message):
+    (tmp_path / "log.csv").write_text("item,n\na,1\nb,2\n")
+    (tmp_path / "items.txt").write_text(lines)
+    with pytest.raises(MmaptoolError, match=message):
+        mmaptool.convert(
+            tmp_path / "log.csv", tmp_path / "out", vocabulary={"item": tmp_path / "items.txt"}, unknown="last"
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_url_without_its_column_keeps_its_secrets(tmp_path):
+    (tmp_path / "log.csv").write_text("item,n\na,1\n")
+    with pytest.raises(MmaptoolError, match="needs a column") as raised:
+        mmaptool.convert(tmp_path / "log.csv", tmp_path / "out", vocabulary="http://me:DUMMY@127.0.0.1:1/v?sig=DUMMY")
+    assert "DUMMY" not in str(raised.value)
