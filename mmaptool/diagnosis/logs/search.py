@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mmaptool.diagnosis.logs.repeats import Repeats
 from mmaptool.diagnosis.logs.rules import RULES
 from mmaptool.diagnosis.logs.sizes import requested_bytes, shm_limit
-from mmaptool.diagnosis.logs.text import as_text, split_rows
+from mmaptool.diagnosis.logs.text import as_text, split_rows, without_prefixes
 from mmaptool.diagnosis.logs.wording import Clues, Rule, Weight, Wording, condition, letters, squeeze
 from mmaptool.errors import scrub
 
@@ -68,7 +68,7 @@ def search(blocks: Iterable[bytes], note_lines: Callable[[str], None] = lambda l
         after = following[:_MARGIN]
         new_lines = as_text(repeats.new_lines(block + after))
         note_lines(new_lines)
-        present = letters("".join(row.text for row in split_rows(new_lines, 1)))
+        present = letters(without_prefixes(new_lines))
         found = clues.found_in(present)
         if found:
             candidates = [(rule, wording) for rule in RULES for wording in rule.wordings if wording.clue in found]

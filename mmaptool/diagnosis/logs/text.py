@@ -153,6 +153,14 @@ def split_rows(text: str, first_line: int) -> list[LogRow]:
     return rows
 
 
+def without_prefixes(text: str) -> str:
+    """Return the text of all the rows that `split_rows` would give, end to end, in far less time."""
+    if '"' in text:
+        text = "\n".join(map(_unquoted, text.split("\n")))
+    prefixes = filter(None, map(_PREFIX.match, text.splitlines()))
+    return "".join([prefix.string[prefix.end() :].rstrip(" \t│") for prefix in prefixes])
+
+
 def _unquoted(line: str) -> str:
     """Return the text inside a line of a JSON log or a notebook, so that it can be searched as any other log is.
 

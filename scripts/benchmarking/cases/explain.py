@@ -5,6 +5,7 @@ import json
 import os
 import random
 import subprocess
+import uuid
 
 from benchmarking.case import MMAPTOOL, Case, kept, timed
 
@@ -69,6 +70,27 @@ def requests(path, megabytes):
     write_log(path, megabytes, line_at)
 
 
+@kept("server-{}.log")
+def server(path, megabytes):
+    def line_at(step, generator):
+        request, trace = uuid.UUID(int=generator.getrandbits(128)), f"{generator.getrandbits(64):016X}"
+        event = generator.choice(["Added request", "Scheduled request", "Streaming the answer to", "Finished request"])
+        start = f"(Engine pid={4000 + step % 4}) INFO {clock(step)} [engine.py:{step % 900}]"
+        return f"{start} {event} cmpl-{request}, trace={trace}\n"
+
+    write_log(path, megabytes, line_at)
+
+
+@kept("generations-{}.log")
+def generations(path, megabytes):
+    words = ["the", "a", "of", "and", "to", "in", "answer", "because", "first", "then", "number", "so", "we", "is"]
+
+    def line_at(step, generator):
+        return f"[rank{step % 8}]: {clock(step)} Sample {step}: {' '.join(generator.choices(words, k=20))}\n"
+
+    write_log(path, megabytes, line_at)
+
+
 def explain(source, output):
     """Run the command, which has no function in the Python API. Its start-up is timed too."""
     with open(output, "wb") as file, timed():
@@ -92,8 +114,10 @@ def case(title, make, sizes, scales=False):
 CASES = {
     "training": case("`explain`, MB of a training log", training, (1, 200), scales=True),
     "bars": case("`explain`, MB of progress bars", progress_bars, (1, 200)),
+    "requests": case("`explain`, MB of lines with random ids", requests, (1, 200)),
 }
 HELD_OUT = {
     "json": case("`explain`, MB of Docker's JSON log", docker_json, (1, 200)),
-    "requests": case("`explain`, MB of lines with random ids", requests, (1, 20)),
+    "uuids": case("`explain`, MB of a server's log, with UUIDs", server, (1, 200)),
+    "samples": case("`explain`, MB of generated text, with no two lines alike", generations, (1, 20)),
 }

@@ -30,6 +30,12 @@ def many_numbers(rows):
         yield dict(zip(names, [row / 2] * 29 + [np.float32(row)], strict=True))
 
 
+def reviews(rows):
+    scores = [number / 8 for number in range(64)]
+    for row in range(rows):
+        yield {"title": f"Café nº {row}", "body": "Très bien. " * (1 + row % 30), "scores": scores[: 1 + row % 64]}
+
+
 def pictures(rows):
     pixels = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
     for row in range(rows):
@@ -102,8 +108,9 @@ def case(title, samples, sizes, *, is_fixed=False, scales=False):
 CASES = {
     "dicts": case("`write` of small dicts", small_dicts, (5_000, 600_000), is_fixed=True, scales=True),
     "lists": case("`write` of text and lists", texts_and_lists, (5_000, 400_000)),
+    "wide": case("`write` of 30 numbers in each dict", many_numbers, (1_000, 150_000), is_fixed=True),
 }
 HELD_OUT = {
-    "wide": case("`write` of 30 numbers in each dict", many_numbers, (1_000, 150_000), is_fixed=True),
+    "reviews": case("`write` of accented text and lists of floats", reviews, (1_000, 200_000)),
     "pictures": case("`write` of images of many sizes, with boxes", pictures, (100, 5_000)),
 }

@@ -460,3 +460,19 @@ def test_shared_list_comes_first_only_for_a_worker_that_was_killed():
     of_any_process = findings("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=1.0")[0]["fixes"]
     assert "mmaptool.shared_list" in of_a_worker[0]["text"]
     assert of_a_worker[0] in of_any_process[1:] and of_a_worker[0] not in of_a_worker[1:]
+
+
+@pytest.mark.parametrize(
+    ("harmless", "failure", "expected"),
+    [
+        ("status 0x00000000", "status 0xC0000017", "host-alloc-refused"),
+        ("exit 137", "exited 137", "host-oom-kill"),
+        ("done", SHM_WRITE, "shm-full"),
+    ],
+)
+def test_failure_among_lines_with_random_ids(harmless, failure, expected):
+    chance = random.Random(0)
+    lines = [f"request {chance.getrandbits(128):032x}: {harmless}" for _ in range(12_000)]
+    lines[11_000] = lines[11_000].replace(harmless, failure)
+    found = findings("\n".join(lines))[0]
+    assert (found["code"], found["evidence"][0]["line"]) == (expected, 11_001)
