@@ -1,4 +1,4 @@
-"""Parsing many small text files as one block, which saves most of what each of them costs."""
+"""Reading many small files as one block, which saves most of what each of them costs."""
 
 from __future__ import annotations
 
@@ -6,18 +6,66 @@ import codecs
 import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from mmaptool.errors import InputError
 from mmaptool.files import fs
-from mmaptool.inputs.content import COMPRESSION_SUFFIXES
-from mmaptool.inputs.reader import Block, Piece, TableReader
+from mmaptool.inputs.content import COMPRESSION_SUFFIXES, is_measuring
+from mmaptool.inputs.reader import Block, Piece, Reader, TableReader
 from mmaptool.schema.rows import Locate, Records, Request, join_locators
 from mmaptool.units import KiB
 
 _SMALL_BYTES = 256 * KiB
 _MANY_FILES = 16  # With fewer, joining them saves nothing that anyone would notice.
+
+
+@dataclass(slots=True)
+class Loaded:
+    """Loaded is the `read` of a block that is a whole binary file, whose content is in memory already.
+
+    Neighbouring files that share their `decode` become records together.
+    """
+
+    path: str
+    rows: int
+    content: Any
+    decode: Callable[[Sequence[Any], int, Locate], Records]  # takes some files' contents, and their number of rows
+
+    def __call__(self) -> Records:
+        return read_together([self])
+
+
+def is_worth_loading(reader: Reader, piece: Piece, request: Request) -> bool:
+    """Return whether a piece is one of many small local files, and may be read whole while its blocks are listed."""
+    item = piece.item
+    is_small = piece.size == item.size <= _SMALL_BYTES and len(reader.inputs) >= _MANY_FILES
+    return (
+        is_small and bool(piece.rows) and not (request.sample or is_measuring()) and fs.storage_of(item.path).is_local
+    )
+
+
+def read_together(files: Sequence[Loaded]) -> Records:
+    """Return the rows of some files that share their `decode`. An error names a row by its own file."""
+    counts = [file.rows for file in files]
+    locate = join_locators([functools.partial(_row_of, file.path) for file in files], counts)
+    return files[0].decode([file.content for file in files], sum(counts), locate)
+
+
+def _row_of(path: str, row: int) -> str:
+    return f"{path}, row {row}"
+
+
+def decoder_of(content: object) -> object:
+    """Return what a block must share with its neighbours to be read with them, or None if it is read alone."""
+    return content.read.decode if isinstance(content, Block) and isinstance(content.read, Loaded) else None
+
+
+def one_block(blocks: Iterable[Any]) -> Block:
+    """Return one block in place of some for which `decoder_of` is the same."""
+    files, sizes = zip(*((block.read, block.size) for block in blocks), strict=True)
+    return Block(functools.partial(read_together, files), sum(sizes), sum(file.rows for file in files))
 
 
 class SmallFile(NamedTuple):

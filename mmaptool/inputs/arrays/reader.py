@@ -37,7 +37,7 @@ from mmaptool.units import MiB, format_size
 
 _FILES_PER_BATCH = 256  # however small they are, so that progress shows and their headers stay few
 _BATCHES_PER_PART = PART_BYTES // BATCH_BYTES
-_READS_HELD = 4  # the most that one job has in memory at once
+READS_HELD = 4  # the most that one job has in memory at once
 _LARGE_ROW_BYTES = 48 * MiB  # a job that holds several rows of this size nears the default memory budget
 _LENGTHS_SHOWN = 20
 
@@ -94,7 +94,7 @@ class ArrayReader(Reader):
             )
         types = {each.spec.name: ColumnType(each.spec, item.path, rigid=True, blank=not rows) for each in members}
         names = [member.spec.name for member in all_members]
-        return Outline(_cut_rows(item, members, rows), types, _READS_HELD * largest_read, names=names)
+        return Outline(_cut_rows(item, members, rows), types, READS_HELD * largest_read, names=names)
 
     def starts_part(self, piece: Piece, run: Sequence[Piece], run_bytes: int) -> bool:
         """Return whether a piece starts a new part, a worker's unit of work, or joins the `run` of pieces before it.
@@ -117,7 +117,7 @@ class ArrayReader(Reader):
         memory = piece.rows * sum(member.row_bytes for member in members) * request.growth
         if memory <= BATCH_BYTES and all(member.spec.kind == "fixed" for member in members):
             # The piece is small, so it shares a batch with others.
-            weight = max(memory, BATCH_BYTES // _FILES_PER_BATCH)
+            weight = weight_in_batch(memory)
             yield Block(functools.partial(_open_and_read, piece, members), piece.size, piece.rows, weight)
         elif any(member.is_sequential for member in members):
             yield from _sequential_blocks(piece, members, request)
@@ -161,6 +161,11 @@ class ArrayReader(Reader):
                 )
             fields.append(StoredField(member.spec, (segment,)))
         return fields
+
+
+def weight_in_batch(memory: int) -> int:
+    """Return the share of a batch that a small file counts for, if its rows take this much memory."""
+    return max(memory, BATCH_BYTES // _FILES_PER_BATCH)
 
 
 def readable_members(item: Input, options: ReadOptions) -> list[Member]:

@@ -29,8 +29,9 @@ from mmaptool.schema.cells import (
     nulls_of,
     number_array,
     values_of,
+    whole,
 )
-from mmaptool.schema.rows import INDEX_NAME, Matrices, Records, Request, check_width, unique_names
+from mmaptool.schema.rows import INDEX_NAME, Locate, Matrices, Records, Request, check_width, unique_names
 
 SAMPLE_ROWS = 1024
 _OFFSET_BYTES = 4
@@ -70,6 +71,9 @@ class FlatSchema:
         self._path = path
         self._request = request
         self._classes = _class_names(schema)
+        # Ids and dictionaries can mean something else in each file, even where the schemas are equal.
+        has_dictionaries = any("dictionary" in str(kind) for kind in self._types)
+        self.suits_other_files = not (has_dictionaries or any(map(_field_id, schema)))
         for place in self.wanted:
             _warn_of_time_zone(schema.field(place))
 
@@ -81,10 +85,13 @@ class FlatSchema:
 
         There is an array for each `wanted` field. The `count` rows are numbered from `first`, for errors.
         """
+        return self._records(arrays, first, count, lambda row: f"{self._path}, row {first + row}")
 
-        def locate(row: int) -> str:
-            return f"{self._path}, row {first + row}"
+    def joined_rows(self, tables: Sequence[pa.Table], count: int, locate: Locate) -> Records:
+        """Turn the `wanted` fields of several whole files with this schema into the records of one block."""
+        return self._records(list(map(whole, pa.concat_tables(tables).columns)), 0, count, locate)
 
+    def _records(self, arrays: Sequence[pa.Array], first: int, count: int, locate: Locate) -> Records:
         columns = {
             name: member
             for place, array in zip(self.wanted, arrays, strict=True)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any
+from operator import add
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +19,13 @@ import pyarrow.parquet as pq
 from mmaptool.errors import InputError
 from mmaptool.files import fs
 from mmaptool.inputs import lakehouse
+from mmaptool.inputs.content import read_start
 from mmaptool.inputs.reader import BATCH_BYTES, PART_BYTES, Block, Input, Outline, Piece, Probe
+from mmaptool.inputs.small_files import Loaded, is_worth_loading
 from mmaptool.inputs.tables.columnar import SAMPLE_ROWS, FlatSchema, bytes_per_row, reading
 from mmaptool.inputs.tables.embedded import EmbeddingReader
 from mmaptool.inputs.tables.lanes import Lane, Spill, Ticket, redeem
+from mmaptool.inputs.tables.pandas_metadata import named_ranges
 from mmaptool.schema.cells import cells_of, members, nulls_of, values_of, whole
 from mmaptool.schema.rows import Records, Request
 from mmaptool.store.compact import as_json, checksum_of
@@ -56,6 +61,18 @@ class _Columns:
             self.row_bytes + other.row_bytes,
             self.repeats_text or other.repeats_text,
         )
+
+
+class _Shared(NamedTuple):
+    """_Shared is the layout that serves a request for all the files with one schema."""
+
+    request: Request
+    stored: pq.ParquetSchema
+    schema: pa.Schema
+    layout: FlatSchema
+
+
+_last = threading.local()  # Its `shared` is that of the small file that this thread listed last.
 
 
 class ParquetReader(EmbeddingReader):
@@ -109,6 +126,14 @@ class ParquetReader(EmbeddingReader):
         return 0
 
     def table_blocks(self, piece: Piece, request: Request) -> Iterator[Block]:
+        # --skip-bad passes over a block at a time, so there each file keeps its own.
+        if is_worth_loading(self, piece, request) and not self.options.skip_bad:
+            with contextlib.suppress(InputError):  # It is met again when the file is read alone.
+                file = _SmallFile(piece.item)
+                shared = _last.shared = file.shared(request, getattr(_last, "shared", None))
+                block = shared and file.load(piece, shared.layout)
+                if block:
+                    return iter([block])
         return _RowGroups(piece.item.path).blocks(piece, request)
 
 
@@ -169,6 +194,9 @@ class _RowGroups:
         )
         return reader
 
+    def _footer_reader(self) -> pq.ParquetReader:
+        return self._open(pre_buffer=True)
+
     def layout(self, request: Request) -> FlatSchema:
         return FlatSchema(self._schema, self.path, request, lambda: self._metadata.num_rows)
 
@@ -210,11 +238,11 @@ class _RowGroups:
         # read no rows of it looks at the same entry, and raises an exception.
         with reading(self.path, "Parquet"):
             wanted = [leaf for place in layout.wanted for leaf in leaves[place]]
-            reader = self._open(pre_buffer=True)
+            reader = self._footer_reader()
             for first in range(0, len(wanted), _WIDE_COLUMNS):  # each has a decoder for a moment
                 next(reader.iter_batches(0, numbers, wanted[first : first + _WIDE_COLUMNS], use_threads=False), None)
         groups = list(map(self._metadata.row_group, numbers))
-        return [sum((_weigh(leaf, groups) for leaf in leaves[place]), _Columns()) for place in layout.wanted]
+        return [functools.reduce(add, (_weigh(leaf, groups) for leaf in leaves[place])) for place in layout.wanted]
 
     def _batch_rows(self, piece: Piece, fields: Sequence[_Columns], most: int) -> int:
         """Return how many rows, up to `most`, take about BATCH_BYTES once they are decoded."""
@@ -272,6 +300,47 @@ class _RowGroups:
             return layout.rows([array for batch in redeem(tickets) for array in batch.columns], first, count)
 
 
+class _SmallFile(_RowGroups):
+    """A _SmallFile is decoded whole as it is listed, since only that tells how far its dictionaries expand."""
+
+    def __init__(self, item: Input) -> None:
+        self.path, self._mapping = item.path, pa.py_buffer(read_start(item.path, item.size))
+        self._shared_reader = pq.ParquetReader(pa.system_memory_pool())
+        with reading(self.path, "Parquet"):
+            self._shared_reader.open(pa.BufferReader(self._mapping), pre_buffer=True, page_checksum_verification=True)
+        self._metadata = self._shared_reader.metadata
+
+    def _footer_reader(self) -> pq.ParquetReader:
+        return self._shared_reader
+
+    def shared(self, request: Request, last: _Shared | None) -> _Shared | None:
+        """Return what this file has in common with its like, which is `last` if it is one of those, or else None."""
+        if named_ranges(self._schema, lambda: self._metadata.num_rows):  # Such an index starts anew in each file.
+            return None
+        stored = self._metadata.schema
+        is_like_last = last and last.request is request and last.stored.equals(stored)
+        if last and is_like_last and last.schema.equals(self._schema, check_metadata=True):
+            return last
+        layout = self.layout(request)
+        # The unit of INT96 times is chosen for each file.
+        has_int96 = any(stored.column(leaf).physical_type == "INT96" for leaf in range(len(stored)))
+        return _Shared(request, stored, self._schema, layout) if layout.suits_other_files and not has_int96 else None
+
+    def load(self, piece: Piece, layout: FlatSchema) -> Block | None:
+        """Return the file's one block, which can be joined with others, or None if it must be read like any file."""
+        if not (layout.wanted and self._metadata.num_rows == piece.rows):
+            return None
+        fields = self._fields(piece, layout)
+        if self._batch_rows(piece, fields, _MAX_BATCH_ROWS) < self._metadata.num_rows:
+            return None
+        with reading(self.path, "Parquet"):
+            table = self._shared_reader.read_all([leaf for each in fields for leaf in each.leaves], use_threads=False)
+        if len(table) != piece.rows:
+            return None
+        weight = 2 * table.get_total_buffer_size() + _COLUMN_BYTES * table.num_columns  # Joining makes a copy.
+        return Block(Loaded(self.path, len(table), table, layout.joined_rows), piece.size, len(table), weight)
+
+
 def _next_batch(batches: Iterator[pa.RecordBatch]) -> pa.RecordBatch:
     """Return pyarrow's next batch. The footer promised more rows, so running out means that the file is damaged."""
     batch = next(batches, None)
@@ -284,7 +353,9 @@ def _next_batch(batches: Iterator[pa.RecordBatch]) -> pa.RecordBatch:
 def _read_metadata(path: str, stamp: fs.Stamp) -> pq.FileMetaData:
     """Return a file's footer. The `stamp` is only the key of the cache, so that a changed file is read again."""
     with reading(path, "Parquet"), fs.open_arrow(path) as file:
-        return pq.read_metadata(file)
+        reader = pq.ParquetReader()  # `pq.read_metadata` also indexes the columns' names, which takes as long again.
+        reader.open(file)
+        return reader.metadata
 
 
 @functools.lru_cache(maxsize=1024)
