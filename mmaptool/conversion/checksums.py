@@ -35,10 +35,7 @@ _CLOCK_TICK_NS = 2 * 10**9
 _LINE_ENDS = tuple(b"\r\n")
 
 
-class _Span(NamedTuple):
-    path: str
-    start: int
-    size: int
+_Span = tuple[str, int, int]  # a path, a start and a size; a named tuple takes several times as long to store
 
 
 class Hashing:
@@ -47,8 +44,8 @@ class Hashing:
     def __init__(self, stamps: Sequence[Stamp], folder: str | None = None) -> None:
         self._stamps, self._folder = stamps, folder
         spans = compact(span for stamp in stamps for span in _spans_of(stamp))
-        groups = group_by_size(spans, lambda span: max(span.size, _LEAST_SPAN_WEIGHT), SPAN_BYTES)
-        self._groups = [(group, sum(span.size for span in group)) for group in groups if group]
+        groups = group_by_size(spans, lambda span: max(span[2], _LEAST_SPAN_WEIGHT), SPAN_BYTES)
+        self._groups = [(group, sum(size for _, _, size in group)) for group in groups if group]
 
     def work(self) -> list[SizedWork[Any]]:
         """Return the work for the workers to run."""
@@ -74,9 +71,9 @@ def _of_file(spans: Sequence[str]) -> str:
 def _spans_of(file: Stamp) -> list[_Span]:
     """Cut a file into the spans that are hashed apart. An empty file has one."""
     if file.size <= SPAN_BYTES:
-        return [_Span(file.path, 0, file.size)]
+        return [(file.path, 0, file.size)]
     starts = range(0, file.size, SPAN_BYTES)
-    return [_Span(file.path, start, min(SPAN_BYTES, file.size - start)) for start in starts]
+    return [(file.path, start, min(SPAN_BYTES, file.size - start)) for start in starts]
 
 
 def _hash_spans(spans: Sequence[_Span], folder: str | None, pool: BlockPool | None = None) -> list[str]:
@@ -89,11 +86,11 @@ def _hash_spans(spans: Sequence[_Span], folder: str | None, pool: BlockPool | No
         with suppress(FileNotFoundError, ValueError):
             return list(json.loads(fs.read(saved)))
     digests = []
-    for span in spans:
+    for path, start, size in spans:
         if pool:
             pool.check()
-        is_small = not span.start and 0 < span.size <= _LEAST_SPAN_WEIGHT
-        digests.append(checksum_bytes(read_start(span.path, span.size)) if is_small else checksum_file(*span))
+        is_small = not start and 0 < size <= _LEAST_SPAN_WEIGHT
+        digests.append(checksum_bytes(read_start(path, size)) if is_small else checksum_file(path, start, size))
     if saved:
         fs.write(saved, json.dumps(digests).encode(), durably=False)  # If it is torn, it is no JSON and is made again.
     return digests

@@ -100,8 +100,8 @@ def find(
     if not inputs:
         cause = f"there is no input but {found[0].path}" if found else "there is no input"
         raise UsageError(cause, "name a file, a folder or a pattern such as 'data/*.npy'")
-    are_all_named = all(item.root in (None, item.path) for item in inputs)
-    if len(inputs) > 1 and not (may_repeat and are_all_named):
+    keeps_repeats = may_repeat and all(item.root in (None, item.path) for item in inputs)
+    if len(inputs) > 1 and not keeps_repeats:
         inputs = strays.without_outputs(strays.without_repeats(inputs) if finder.has_met_any_twice() else inputs)
     if "parquet" in formats:
         parquet = (item.path for item in inputs if item.format.name == "parquet")
@@ -248,7 +248,10 @@ class _Finder:
                 return self._visit_all(current, root, above)
         keys = in_sorted_order(map(natural_key, itertools.filterfalse(is_litter, fs.each_name(path))))
         prefix = fs.join(path, "name").removesuffix("name")  # Joining each of a million names would be slow.
-        return self._visit_all((prefix + _name_in(key) for key in keys), root, above)
+        paths = (prefix + _name_in(key) for key in keys)
+        if fs.storage_of(path).is_local:
+            return (item for each in paths for item in self._visit(each, root, above))
+        return self._visit_all(paths, root, above)
 
     def _file(self, path: str, size: int, root: str | None) -> Input:
         """Return a file as an input. With --skip-bad, one of no known format carries its error, to be noted later.

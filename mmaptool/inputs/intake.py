@@ -83,15 +83,18 @@ class Intake:
         """
         self.options = options
         self._given, self._among = inputs, among
-        self._unreadable = compact(item for item in inputs if item.error)
+        formats: dict[str, Format] = {}
+        total_bytes = errors = 0
+        for item in inputs:
+            if item.error:
+                errors += 1
+            else:
+                formats[item.format.name] = item.format
+                total_bytes += item.size or BATCH_BYTES
+        self._unreadable = compact(item for item in inputs if item.error) if errors else []
         self.inputs = compact(item for item in inputs if not item.error) if self._unreadable else inputs
         if not self.inputs:
             raise next(item.error for item in inputs if item.error)
-        formats: dict[str, Format] = {}
-        total_bytes = 0
-        for item in self.inputs:
-            formats[item.format.name] = item.format
-            total_bytes += item.size or BATCH_BYTES
         classes = {name: each.reader for name, each in formats.items()}
         if len({each.family or name for name, each in classes.items()}) > 1:
             raise _mixture_error(self.inputs)
