@@ -135,6 +135,7 @@ def decode_images(size: int, *, augment: bool = False) -> Callable[[Any], Any]:
 
     It equals torchvision's `Resize(size)` and `CenterCrop(size)`. With `augment` it is `RandomResizedCrop(size)` and
     `RandomHorizontalFlip()`, seeded by the loader's seed, the epoch and the row. It decodes on threads.
+    A row's masks get the same crop and flip, and come as batch × size × size.
     """
     for module in ("PIL.Image", "simplejpeg"):
         require(module, extra="images", purpose="decode_images")

@@ -7,9 +7,7 @@ of the GIL meanwhile.
 
 from __future__ import annotations
 
-import math
 import os
-import random
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -25,16 +23,12 @@ from mmaptool.errors import InputError, UsageError
 from mmaptool.inputs.samples import colour, picture
 from mmaptool.inputs.samples.encoded import Encoded
 from mmaptool.machine.system.cores import usable_cores
+from mmaptool.torch.crops import Crop, centre_crop, random_crops
+from mmaptool.torch.masks import cropped_masks, is_mask, refuse_encoded_mask
 from mmaptool.torch.provenance import BytesRows
-
-# These are the defaults of torchvision's RandomResizedCrop.
-_SHARES_OF_AREA = 0.08, 1.0
-_NARROWEST, _WIDEST = 3 / 4, 4 / 3
-_ATTEMPTS = 10
 
 _MOST_THREADS = 16  # More would only wait for the GIL.
 
-Box = tuple[int, int, int, int]  # left, top, right, bottom
 Pixels = NDArray[np.uint32]  # Each holds red, green, blue and a spare byte, the layout that torch resizes fastest.
 _PIXEL = np.dtype("<u4")
 
@@ -47,7 +41,7 @@ class ImageDecoder:
     augment: bool
 
     def __call__(self, batch: Any) -> Any:
-        """Return the batch with each field of encoded images as one tensor."""
+        """Return the batch with each field of encoded images as one tensor, and any masks cropped alike."""
         fields = batch if isinstance(batch, Mapping) else {"": batch}
         encoded = {name: rows for name, rows in fields.items() if _is_list_of_bytes(rows)}
         if not encoded:
@@ -55,28 +49,44 @@ class ImageDecoder:
                 "decode_images found no field of bytes in the batch",
                 "convert the images with --field image:jpeg, or leave out decode_images if they are stored as pixels",
             )
-        decoded = {name: self._decode_field(rows) for name, rows in encoded.items() if _holds_images(rows)}
-        return {**batch, **decoded} if isinstance(batch, Mapping) else decoded.get("", batch)
+        images = {name: rows for name, rows in encoded.items() if _holds_images(rows)}
+        if not images:
+            return batch
+        for name, rows in images.items():
+            refuse_encoded_mask(name, rows)
+        pixels, crops = self._decode_fields(list(images.values()))
+        done = dict(zip(images, map(torch.from_numpy, pixels), strict=True))
+        done |= {name: cropped_masks(name, rows, crops) for name, rows in fields.items() if is_mask(name, rows, crops)}
+        return {**batch, **done} if isinstance(batch, Mapping) else done[""]
 
-    def _decode_field(self, rows: list[bytes]) -> torch.Tensor:
-        """Decode one field of a batch. Each thread takes the next row that is left, and writes it into its place."""
-        pixels = np.empty((len(rows), 3, self.size, self.size), np.uint8)
-        work = iter(
-            list(zip(_with_names(rows), _seeds(rows) if self.augment else [None] * len(rows), pixels, strict=True))
-        )
+    def _decode_fields(self, fields: list[list[bytes]]) -> tuple[list[NDArray[np.uint8]], list[list[Crop]]]:
+        """Return the pixels of each field of images, and the crops of each row's images.
+
+        Each thread takes the next row that is left, and writes its images into their places.
+        """
+        count, named = len(fields[0]), list(map(_with_names, fields))
+        pixels = [np.empty((count, 3, self.size, self.size), np.uint8) for _ in fields]
+        crops: list[list[Crop]] = [[]] * count
+        seeds, rows_left = _seeds(fields[0]) if self.augment else None, iter(range(count))
 
         def decode_the_rest() -> None:
-            for encoded, seed, place in work:
-                image = _decode(encoded)
-                _split(_centre(image, self.size) if seed is None else _augmented(image, self.size, seed), place)
+            for row in rows_left:
+                images = [_decode(field[row]) for field in named]
+                sizes = [(image.shape[0], image.shape[1]) for image in images]
+                if seeds:
+                    crops[row] = random_crops(sizes, self.size, seeds[row])
+                else:
+                    crops[row] = [centre_crop(each, self.size) for each in sizes]
+                for image, crop, field in zip(images, crops[row], pixels, strict=True):
+                    _split(_cropped(image, crop), field[row])
 
-        threads = min(_count_threads(), len(rows))
+        threads = min(_count_threads(), count)
         with ThreadPoolExecutor(threads) as pool:
             others = [pool.submit(decode_the_rest) for _ in range(threads - 1)]
             decode_the_rest()  # This thread takes part, which is quicker than starting one more and waiting for it.
             for other in others:
                 other.result()
-        return torch.from_numpy(pixels)
+        return pixels, crops
 
 
 def _is_list_of_bytes(rows: Any) -> bool:
@@ -137,33 +147,8 @@ def _as_pixels(channels: NDArray[np.uint8]) -> Pixels:
     return channels.view(_PIXEL)[..., 0]
 
 
-def _centre(image: Pixels, size: int) -> Pixels:
-    """Return what torchvision's `Resize(size)` and then `CenterCrop(size)` give."""
-    height, width = (int(size * side / min(image.shape)) for side in image.shape)
-    top, left = round((height - size) / 2), round((width - size) / 2)
-    return _resized(image, height, width)[top : top + size, left : left + size]
-
-
-def _augmented(image: Pixels, size: int, seed: str | int) -> Pixels:
-    """Return what torchvision's `RandomResizedCrop(size)` and then `RandomHorizontalFlip()` give, for this seed."""
-    chance = random.Random(seed)  # Python promises the same values of `random` and `uniform` in every version.
-    left, top, right, bottom = _random_box(image.shape[1], image.shape[0], chance)
-    crop = image[top:bottom, left:right]
-    return _resized(crop[:, ::-1] if chance.random() < 0.5 else crop, size, size)
-
-
-def _random_box(width: int, height: int, chance: random.Random) -> Box:
-    """Draw a box of a random area and shape within an image. If none fits, return the largest one at the centre."""
-    for _ in range(_ATTEMPTS):
-        area = width * height * chance.uniform(*_SHARES_OF_AREA)
-        ratio = math.exp(chance.uniform(math.log(_NARROWEST), math.log(_WIDEST)))
-        wide, high = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-        if 0 < wide <= width and 0 < high <= height:
-            left, top = int(chance.random() * (width - wide + 1)), int(chance.random() * (height - high + 1))
-            return left, top, left + wide, top + high
-    wide, high = min(width, round(height * _WIDEST)), min(height, round(width / _NARROWEST))
-    left, top = (width - wide) // 2, (height - high) // 2
-    return left, top, left + wide, top + high
+def _cropped(image: Pixels, crop: Crop) -> Pixels:
+    return _resized(crop.cut(image), *crop.scaled)[crop.square()]
 
 
 def _resized(image: Pixels, height: int, width: int) -> Pixels:

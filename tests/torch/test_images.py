@@ -170,3 +170,46 @@ def test_decode_images_refuses_what_it_cannot_do(photos):
         list(loader(photos.select("id"), transform=decode_images(8)))
     with pytest.raises(mmaptool.MmaptoolError, match="size must be a whole number"):
         decode_images(0)
+
+
+def quarters(width, height):
+    """Return a mask with another class in each quarter."""
+    return (np.arange(height)[:, None] >= height // 2) * np.uint8(100) + (np.arange(width) >= width // 2) * np.uint8(50)
+
+
+def drawn(mask):
+    return encoded(Image.fromarray(mask), "PNG")
+
+
+@pytest.mark.parametrize("augment", [False, True])
+@pytest.mark.parametrize("sizes", [[(60, 40)] * 8, [(60, 40), (40, 70), (32, 32), (90, 36)] * 2], ids=["one", "many"])
+def test_a_mask_is_cropped_and_flipped_with_its_image(tmp_path, augment, sizes):
+    masks = [quarters(*size) for size in sizes]
+    rows = [{"image": drawn(mask), "classes": mask, "object": mask > 60, "box": np.ones((1, 4), int)} for mask in masks]
+    mmaptool.write(tmp_path / "out", rows)
+    dataset, decode = mmaptool.open(tmp_path / "out"), decode_images(32, augment=augment)
+    for batch in (*loader(dataset, 8, transform=decode), decode(dataset[:])):
+        assert batch["classes"].shape == (8, 32, 32) and set(batch["classes"].unique().tolist()) <= {0, 50, 100, 150}
+        assert (batch["classes"] == batch["image"][:, 0]).float().mean((1, 2)).min() > 0.75  # Edges are blended.
+        assert torch.equal(batch["object"], batch["classes"] > 60) and batch["box"].shape == (8, 1, 4)
+
+
+def test_the_images_of_a_row_get_the_same_relative_crop():
+    small, large = drawn(quarters(60, 40)), drawn(quarters(180, 120))
+    batch = decode_images(32, augment=True)({"a": [small] * 20, "b": [small] * 20, "large": [large] * 20})
+    assert torch.equal(batch["a"], batch["b"]) and len(batch["a"].unique(dim=0)) > 1
+    assert (batch["a"].float() - batch["large"]).abs().mean((1, 2, 3)).max() < 5
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"padded": torch.zeros((1, 50, 60), dtype=torch.uint8)}, "is 50 × 60, but its image is 40 × 60"),
+        ({"mask": [quarters(30, 20)]}, "is 20 × 30, but its image is 40 × 60"),
+        ({"mask": [quarters(60, 40)], "thumbnail": [drawn(quarters(6, 4))]}, "but its image is 4 × 6"),
+        ({"mask": [drawn(quarters(60, 40))]}, "(?s)would blend its class ids.*mask:mask"),
+    ],
+)
+def test_a_mask_that_cannot_follow_its_image_is_refused(fields, cause):
+    with pytest.raises(mmaptool.MmaptoolError, match=cause):
+        decode_images(8)({"image": [drawn(quarters(60, 40))], **fields})
