@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from mmaptool.errors import InputError, UsageError
 from mmaptool.reading import Indices
+from mmaptool.reading.codings import Codings, common_codings
 from mmaptool.reading.order import whole_number
 from mmaptool.reading.permutations import shuffle_in_groups
 from mmaptool.reading.readers import FieldReader
@@ -49,7 +50,9 @@ def mix(
         raise UsageError(f"a mix can have at most {_LONGEST:,} rows", "give a smaller length=")
     storages = tuple(source._own_storage() for source in listed)
     by_name = hasattr(listed[0], "fields")
-    return listed[0]._over(Storage.opened(_Mix(storages, shares, whole_number("seed", seed, 0), length, by_name)))
+    mixed = Storage.opened(_Mix(storages, shares, whole_number("seed", seed, 0), length, by_name))
+    mixed.codings()  # This refuses sources whose ids were coded differently.
+    return listed[0]._over(mixed)
 
 
 def _check_weights(weights: Sequence[Any], sizes: Sequence[int]) -> tuple[float, ...]:
@@ -101,6 +104,14 @@ class _Mix(Origin):
 
     def sources(self) -> tuple[Storage, ...]:
         return self.storages
+
+    def codings(self) -> Codings:
+        """Return how all the sources coded their ids, or raise InputError if they differ."""
+        found = [storage.codings() for storage in self.storages]
+        if not self.by_name:  # Each source is one field, which takes the name of the first.
+            (name,) = self.storages[0].readers
+            found = [{name: next(iter(each.values()))} if each else {} for each in found]
+        return common_codings((f"source {number} of the mix", each) for number, each in enumerate(found))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import xxhash
 from mmaptool.errors import InputError, UsageError
 from mmaptool.files import fs
 from mmaptool.inputs.options import ReadOptions
+from mmaptool.reading.codings import Codings, codings_of, common_codings
 from mmaptool.reading.dataset import Dataset
 from mmaptool.reading.listing import Listing, expand_paths
 from mmaptool.reading.mapping import REOPEN_HINT, Version, open_extents, version_of
@@ -71,6 +72,7 @@ def open(
         return Dataset(Storage(_Folder(folder, found.shards, len(found.fields), found.digest), found.open()))
     paths = expand_paths(arguments, options)
     found = _find_files(paths, options)
+    _codings_among(paths)  # This refuses datasets whose ids were coded differently.
     return Dataset(Storage(_Files(Listing.of(paths, arguments), options, found.digest), found.open()))
 
 
@@ -171,6 +173,9 @@ class _Folder(Origin):
     def folders(self) -> list[str | None]:
         return [self.path]
 
+    def codings(self) -> Codings:
+        return codings_of(self.path)
+
     def read_as_opened(self) -> Manifest:
         """Read the manifest without the rows and fields that the dataset has gained since it was opened."""
         manifest = read_manifest(self.path)
@@ -228,6 +233,9 @@ class _Files(Origin):
             raise InputError(f"{self.listing} was removed after it was opened", REOPEN_HINT)
         return _find_files(paths, self.options).reopen(self.digest, self.listing)
 
+    def codings(self) -> Codings:
+        return _codings_among(self.listing.paths(self.options))
+
     def identify(self, readers: Readers) -> object:
         """Identify the files by a sample of their rows, so that a checkpoint can tell that it resumes on the same data.
 
@@ -259,6 +267,11 @@ def _find_files(paths: Sequence[str], options: ReadOptions) -> _Found:
     fields = _join(paths, [_locate(path, options) for path in paths])
     versions = _versions(fields)
     return _Found(fields, versions, _digest([field.spec for field in fields], versions), len(paths))
+
+
+def _codings_among(paths: Sequence[str]) -> Codings:
+    """Return how the datasets among these paths coded their ids, or raise InputError if they differ."""
+    return common_codings((path, codings_of(path)) for path in paths if fs.is_folder(path) and is_dataset(path))
 
 
 def _locate(path: str, options: ReadOptions) -> list[StoredField]:

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from mmaptool.errors import InputError, UsageError
 from mmaptool.reading import Indices
+from mmaptool.reading.codings import Codings
 from mmaptool.reading.meanings import IGNORED, MASK_FIELDS, TOKEN_FIELDS
 from mmaptool.reading.readers import FieldReader, scan
 from mmaptool.reading.storage import Origin, Readers, Storage
@@ -68,6 +69,10 @@ class Packing(Origin):
 
     def sources(self) -> tuple[Storage, ...]:
         return (self.source,)
+
+    def codings(self) -> Codings:
+        records = self.source.codings().get(_find_tokens(self.source.readers).spec.name)
+        return dict.fromkeys(("input_ids", "labels"), records) if records else {}
 
 
 def _keep_freed_batches() -> None:

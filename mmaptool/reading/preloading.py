@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from mmaptool.errors import DamagedError
 from mmaptool.machine.shm.arrays import SharedBlock
+from mmaptool.reading.codings import Codings
 from mmaptool.reading.ragged import RaggedReader, open_readers
 from mmaptool.reading.readers import FieldReader, scan
 from mmaptool.reading.storage import Origin, Readers, Storage
@@ -32,6 +33,7 @@ class _SharedFields(Origin):
     block: SharedBlock
     list_offset: int
     identity: object
+    coded: Codings
 
     def open(self) -> Readers:
         memory = self.block.bytes(writable=False)
@@ -40,6 +42,9 @@ class _SharedFields(Origin):
 
     def identify(self, readers: Readers) -> object:
         return self.identity
+
+    def codings(self) -> Codings:
+        return self.coded
 
 
 def share(storage: Storage) -> Storage:
@@ -58,7 +63,7 @@ def share(storage: Storage) -> Storage:
     memory[layout.size :] = listed
     for reader, field in zip(readers.values(), fields, strict=True):
         _fill(memory, field.segments[0], reader)
-    return Storage(_SharedFields(block, layout.size, storage.identity))
+    return Storage(_SharedFields(block, layout.size, storage.identity, storage.codings()))
 
 
 class _Placement:

@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from mmaptool.errors import UsageError
+from mmaptool.reading.codings import Codings
 from mmaptool.reading.readers import FieldReader
 from mmaptool.reading.single import SingleRows
 from mmaptool.reading.windows import Window, open_windows
@@ -36,6 +37,10 @@ class Origin(ABC):
     def folders(self) -> list[str | None]:
         """Return the folder of each dataset that the rows come from, and None for rows that come from anything else."""
         return [folder for source in self.sources() for folder in source.folders()] or [None]
+
+    def codings(self) -> Codings:
+        """Return how the ids of each field were coded, where that is recorded."""
+        return {name: records for source in self.sources() for name, records in source.codings().items()}
 
     def downloads(self) -> int:
         """Return the number of shards if they are remote and fetched whole, or else 0.
@@ -90,6 +95,9 @@ class Storage:
 
     def folders(self) -> list[str | None]:
         return self._open_origin().folders()
+
+    def codings(self) -> Codings:
+        return {name: records for name, records in self._open_origin().codings().items() if name in self.readers}
 
     @property
     def fingerprint(self) -> str:

@@ -118,3 +118,26 @@ def test_tokenizers_must_agree(tmp_path):
     mmaptool.write(tmp_path / "bare", [np.arange(n, dtype=made[0]["tokens"].dtype) for n in (1, 2)])
     with pytest.warns(UserWarning, match="which tokenizer"):
         mmaptool.mix([made[0]["tokens"], mmaptool.open(tmp_path / "bare")["data"]])
+
+
+@pytest.mark.parametrize("coded_by", ["vocabulary", "hash"])
+@pytest.mark.parametrize("field", ["item", "item=user,item"])
+def test_ids_that_were_coded_differently_are_not_read_as_one(tmp_path, coded_by, field):
+    (tmp_path / "log.csv").write_text("item,user,n\na,x,1\nb,y,2\n")
+    for name, lines, buckets in [("one", "a\nb\n", 50), ("same", "a\nb\n", 50), ("other", "b\na\n", 60)]:
+        (tmp_path / f"{name}.txt").write_text(lines)
+        coding = {coded_by: {"item": tmp_path / f"{name}.txt" if coded_by == "vocabulary" else buckets}}
+        if "user" in field:
+            coding["hash"] = {"user": 9, **coding.get("hash", {})}
+        mmaptool.convert(tmp_path / "log.csv", tmp_path / name, field=[field, "count=n"], header=True, **coding)
+    one, same, other = (mmaptool.open(tmp_path / name) for name in ("one", "same", "other"))
+    both = mmaptool.open([tmp_path / "one", tmp_path / "same"])
+    with pytest.raises(mmaptool.MmaptoolError, match="ids of 'item' were coded by another vocabulary or hash"):
+        mmaptool.open([tmp_path / "one", tmp_path / "other"])
+    for view in (one, both, one.subset([1]), one.share(), mmaptool.mix([one, same])):
+        assert len(mmaptool.mix([view, same])) == len(view) + 2
+        for sources in ([view, other], [view["item"], other["item"]]):
+            with pytest.raises(mmaptool.MmaptoolError, match="another vocabulary or hash in source 1 of the mix"):
+                mmaptool.mix(sources)
+    assert len(mmaptool.mix([one.select("count"), other.select("count")])) == 4
+    assert len(mmaptool.mix([mmaptool.join(one["item"], other["count"]), same])) == 4
