@@ -68,3 +68,13 @@ def test_each_table_keeps_its_partition(folder):
         pq.write_table(pa.table({"id": [number, number]}), folder / f"day={number}" / "part.parquet")
     dataset = converted(folder, field=["id", "day"])
     assert dataset["day"][:].tolist() == dataset["id"][:].tolist() == sorted(2 * list(range(FILES)))
+
+
+@pytest.mark.parametrize("use_dictionary", [False, True])
+def test_table_with_a_damaged_page_is_named(folder, use_dictionary):
+    for number in range(FILES):
+        table, options = pa.table({"text": ["first", f"row {number}"]}), {"use_dictionary": use_dictionary}
+        pq.write_table(table, folder / f"{number}.parquet", compression="none", write_page_checksum=True, **options)
+    (folder / "19.parquet").write_bytes((folder / "19.parquet").read_bytes().replace(b"first", b"worst"))
+    with refused(r"19\.parquet is not a sound Parquet file"):
+        converted(folder)
