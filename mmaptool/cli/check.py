@@ -83,6 +83,7 @@ def command(
 
     Example: mmaptool check --memory 8g --shm-size 64m -- python train.py
     """
+    from mmaptool.cli.render import print_saved
     from mmaptool.cli.verdict import answer
     from mmaptool.fit.rehearsal.api import check
 
@@ -111,6 +112,8 @@ def command(
         stdout=2 if json else 1,
         on_progress=_Progress().show,
     )
+    if html is not None:
+        print_saved(html)
     answer(report, json=json, strict=strict)
 
 

@@ -128,7 +128,8 @@ def _print(result: Conversion, *, is_like: bool) -> None:
     }
     about = "" if result.exact else "about "
     size = f"{format_count(result.rows, 'row')}, {format_size(result.bytes)} in {format_count(result.shards, 'shard')}"
-    print_styled(f"{verbs[result.status]} {result.output}: {about}{size}", "bold")
+    total = "now " if result.status == "appended" else about
+    print_styled(f"{verbs[result.status]} {result.output}: {total}{size}", "bold")
     print_fields((spec.name, str(spec), _labels(spec)) for spec in result.fields[:_FIELDS_SHOWN])
     if len(result.fields) > _FIELDS_SHOWN:
         print(f"  and {len(result.fields) - _FIELDS_SHOWN:,} more fields; --json lists them all")
@@ -158,7 +159,7 @@ def _account_lines(account: Account) -> Iterator[str]:
     """Yield the lines after a conversion that say what was read, left out or filled in, so that no loss is unseen."""
     rows = f"Read {format_count(account.rows_read, 'row')}, wrote {account.rows_written:,}"
     if account.tokens is not None:
-        rows += f" of {format_count(account.tokens, 'token')}"
+        rows += f", with {format_count(account.tokens, 'token')}"
     lost = {
         "blank row": account.blank_rows,
         "bad row": account.bad_rows,

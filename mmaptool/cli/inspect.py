@@ -15,6 +15,7 @@ from mmaptool.cli.render import (
     print_fields,
     print_json,
     print_json_failure,
+    print_saved,
     print_table,
 )
 from mmaptool.display.data import (
@@ -73,6 +74,7 @@ def command(
             from mmaptool.display.data_page import save_data_page
 
             save_data_page(html, paths, result, options, tokenizer)
+            print_saved(html)
     except (DamagedError, UnrecognisedError) as error:
         _fail(error, {"format": None, "damage": error.cause} if json else None)
     if not json:

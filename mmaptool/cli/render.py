@@ -195,6 +195,11 @@ def take_warnings() -> list[str]:
     return taken
 
 
+def print_saved(page: str) -> None:
+    """Say on stderr that the page of --html was written, since stdout holds the result itself."""
+    print(plain(f"Wrote {page}"), file=sys.stderr)
+
+
 def print_error(cause: str, hint: str | None = None) -> None:
     _print_labelled("error", "bold red", cause)
     if hint:

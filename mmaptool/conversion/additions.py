@@ -22,9 +22,9 @@ def model_for_rows(manifest: Manifest, path: str, inputs: Sequence[Input], *, ap
         return manifest
     if append:
         raise UsageError(
-            f"--add gave {path} fields that the new rows would lack: {', '.join(manifest.added_names)}",
-            f"convert the input to a dataset of its own with {quoted('--like', path)}, --add those fields to it, "
-            "and append that dataset",
+            f"the new rows would lack {', '.join(manifest.added_names)}, which {path} got through --add",
+            f"convert the input to a dataset of its own with {quoted('--like', path)} --unknown add, "
+            "--add those fields to it, and append that dataset",
         )
     return manifest.without_fields(manifest.added_names)
 

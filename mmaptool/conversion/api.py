@@ -28,13 +28,14 @@ from mmaptool.files import fs
 from mmaptool.files.outputs import parse_output
 from mmaptool.files.state import State, staged_bytes
 from mmaptool.inputs import splits
+from mmaptool.inputs.finding import splits_in
 from mmaptool.inputs.labelled import sort_by_tables
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.source import Lessons
 from mmaptool.shell import quoted
 from mmaptool.store.compact import compact
-from mmaptool.store.manifest import MANIFEST_NAME, Manifest
+from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in
 from mmaptool.units import format_size
 
 if TYPE_CHECKING:
@@ -94,11 +95,12 @@ def convert_with_progress(
         if lacks_manifest(path):
             return rebuild(path, dry_run=running.dry_run)
     _choose_target(path, writing, running)  # An output that cannot be is refused before a long search for inputs.
-    if running.add:
-        from mmaptool.conversion.lining_up import with_own_splits
-
-        arguments = with_own_splits(arguments, path)
-    inputs, left_out = find_inputs(arguments, path, reading, running)
+    extends_splits = running.add or (running.append and not writing.split and datasets_in(path))
+    given_splits = splits_in(arguments) if extends_splits or writing.is_split_by_name else {}
+    inputs, left_out = find_inputs(list(given_splits.values()) or arguments, path, reading, running)
+    if given_splits:  # Each split of the input goes to the output's split of its name.
+        inputs = [replace(item, split=fs.name(item.path)) for item in inputs]
+        writing = replace(writing, split=(("", AUTO),))
     by_name = writing.is_split_by_name or (running.add and not fs.is_file(fs.join(path, MANIFEST_NAME)))
     may_merge = bool(by_name or writing.split or running.merges_splits)
     inputs, unlabelled = sort_by_tables(inputs, reading, by_name=by_name, may_merge=may_merge)

@@ -50,7 +50,12 @@ def with_codings(reading: ReadOptions, earlier: Sequence[Sequence[str]] = ()) ->
             whose = ", the vocabulary that the dataset was made with," if is_inherited else ""
             raise InputError(f"{value}{whose} is not a file", f"give its path, as {flag} {quoted(f'{columns}=FILE')}")
         vocabulary = open_once(value)
-        if _is_header(vocabulary.id_of(0), columns.split(",")):
+        first_cells = [cell.strip('" ') for cell in re.split("[,;\t]", vocabulary.id_of(0))]
+        has_header = any(_is_header(cell, columns.split(",")) for cell in first_cells)
+        if has_header and len(first_cells) > 1:
+            cause = f"{value} is a table of {len(first_cells)} columns, and a vocabulary has only an id on each line"
+            raise InputError(cause, "save its column of ids alone, without a header")
+        if has_header:
             cause = f"{value} starts with the name of a column, which would take the code 0 and shift all the others"
             raise InputError(cause, "save the vocabulary without a header")
         return Coding(flag, columns, value, vocabulary, reading.unknown == "last", is_inherited)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmaptool.conversion.checksums import ChecksumCache
-from mmaptool.conversion.options import RunOptions, WriteOptions
+from mmaptool.conversion.options import AUTO, RunOptions, WriteOptions
 from mmaptool.conversion.precedent import changed_rule
 from mmaptool.conversion.publishing import (
     first_wrong_size,
@@ -174,7 +174,7 @@ class DatasetTarget(OutputTarget):
             return
         if set(self.existing) != set(self._splits):
             has = "no splits" if "" in self.existing else f"the splits {', '.join(self.existing)}"
-            hint = "append with the same --split that made it"
+            hint = _how_it_was_split(next(iter(self.existing.values())))
             if self._writing.is_split_by_name and "" not in self.existing:
                 hint = "convert a new split on its own, into a folder beside the others and with --like one of them"
             raise UsageError(f"{self._path} has {has}", hint)
@@ -413,6 +413,15 @@ class DatasetTarget(OutputTarget):
         current = set(self._files_of({name: manifest for name, (manifest, _) in manifests.items()}))
         replaced = [path for path in self._old_files() if path not in current]
         state.commit(moves, replaced + state.expected_besides(current))
+
+
+def _how_it_was_split(manifest: Manifest) -> str:
+    """Return the hint for an append that was not given the dataset's own --split."""
+    shares = next((made["options"]["split"] for made in manifest.conversions if "split" in made["options"]), None)
+    if not shares:
+        return "leave out --split"
+    is_by_name = any(share == AUTO for _, share in shares)
+    return "append with " + quoted("--split", AUTO if is_by_name else ",".join(map("=".join, shares)))
 
 
 def report_on(status: Outcome, output: str, manifests: Mapping[str, Manifest]) -> Conversion:

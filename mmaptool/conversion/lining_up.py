@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from mmaptool.conversion.recipe import Recipe
 from mmaptool.errors import UsageError
@@ -31,18 +30,8 @@ def splits_to_add_to(output: str) -> list[str]:
     return names
 
 
-def with_own_splits(arguments: Sequence[fs.PathName], output: str) -> Sequence[fs.PathName]:
-    """Return the arguments, or each split's path if the only one is the folder of splits that --add adds to."""
-    names = splits_to_add_to(output)
-    is_itself = len(arguments) == 1 and fs.resolve(arguments[0]) == fs.resolve(output)
-    return [fs.join(output, name) for name in names] if names and is_itself else arguments
-
-
 def with_splits_of(output: str, names: Sequence[str], inputs: Sequence[Input]) -> Sequence[Input]:
     """Return the inputs, each marked with the split of the output that it adds to. Every split needs some."""
-    own = {fs.resolve(fs.join(output, name)): name for name in names}
-    if len(inputs) == len(own) and all(fs.resolve(item.path) in own for item in inputs):
-        return [replace(item, split=own[fs.resolve(item.path)]) for item in inputs]
     hint = f"name the inputs after the splits, or add to one at a time, with {quoted('-o', fs.join(output, names[0]))}"
     try:
         inputs = with_named_splits(inputs)

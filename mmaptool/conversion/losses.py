@@ -21,7 +21,7 @@ def refuse_dropping_rows(output: str, manifest: Manifest, recipe: Recipe, cache:
     """
     if manifest.additions:
         names = ", ".join(manifest.added_names)
-        raise UsageError(f"--add gave {output} fields that would be lost: {names}", _HINT)
+        raise UsageError(f"{output} has added fields that would be lost: {names}", _HINT)
     if len(manifest.conversions) == 1 and recipe.reading.view and "view" in manifest.conversions[0]["options"]:
         return
     are_from_files = [any(conversion["inputs"]) for conversion in manifest.conversions]

@@ -221,6 +221,8 @@ class Recipe:
             if before != now:
                 is_option = hasattr(self.writing, name) or hasattr(self.reading, name)
                 subject = flag(name) if is_option else name.replace("_", " ")
+                if isinstance(before, dict) and isinstance(now, dict) and name in ("vocabulary", "hash"):
+                    return f"{subject} now gives other codes"
                 return f"{subject} was {_show(before)} and is now {_show(now)}"
         return None
 

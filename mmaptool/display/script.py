@@ -41,7 +41,7 @@ def summary(report: ScriptReport) -> Iterator[str]:
         where = "a stand-in for the" if gpu.stand_in else "a real GPU, for the"
         yield f"{format_size(gpu.needed)} of GPU memory, measured on {where} {gpu.name or 'GPU'}"
         if gpu.smallest_gpu:
-            yield f"- the smallest listed GPU that would do: check again with --gpu {gpu.smallest_gpu}"
+            yield f"- the smallest known GPU that should do is {gpu.smallest_gpu}; check with --gpu to be sure"
 
 
 def _describe_rows_read(report: LoaderReport) -> str:
@@ -66,7 +66,8 @@ def listings(report: ScriptReport) -> Iterator[Listing]:
         peaks.append(f"{phase_name(report, phase)}: {format_size(phase.ram)}{shm}{on_gpu}")
     yield Listing(PHASES, peaks)
     if report.changes:
-        yield Listing(BASELINE, [f"{change.what}: {' to '.join(sizes_of(change))}" for change in report.changes])
+        changes = [f"{change.what}: {' to '.join(sizes_of(change))}" for change in report.changes]
+        yield Listing(BASELINE, [f"verdict: {report.baseline_verdict} to {report.verdict}", *changes])
 
 
 def gpu_parts(report: ScriptReport) -> list[tuple[str, int]]:

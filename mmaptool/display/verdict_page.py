@@ -11,7 +11,7 @@ from mmaptool.display.table import Meter, Remark, Table
 from mmaptool.display.verdict import describe, remark_on
 from mmaptool.fit.judge.costs import Use
 from mmaptool.fit.judge.report import Report
-from mmaptool.fit.rehearsal.report import Change, ScriptReport
+from mmaptool.fit.rehearsal.report import ScriptReport
 from mmaptool.machine.limits.checks import Check
 from mmaptool.shell import quoted
 from mmaptool.units import format_size
@@ -45,7 +45,7 @@ def render_verdict(report: Report, *, title: str | None = None, command: str = "
     charts, baseline = [], None
     if isinstance(report, ScriptReport) and report.is_script:
         charts = list(_charts(report))
-        baseline = _baseline(report.changes) if report.changes else None
+        baseline = _baseline(report) if report.changes else None
     titles = {"phases": script.PHASES, "baseline": script.BASELINE}
     values = {"text": describe(report), "command": command, "charts": charts, "baseline": baseline, "titles": titles}
     return pages.render("verdict.html", title=title, **values)
@@ -92,9 +92,9 @@ def _chart(name: str, limit: Check | None, phases: Sequence[str], peaks: Sequenc
     return Chart(name, f"the line marks the limit, {format_size(room)}", room / scale, bars)
 
 
-def _baseline(changes: Sequence[Change]) -> Table:
-    rows = []
-    for change in changes:
+def _baseline(report: ScriptReport) -> Table:
+    rows: list[tuple[str, ...]] = [("verdict", str(report.baseline_verdict), str(report.verdict), "")]
+    for change in report.changes or ():
         rise = (change.after or 0) - (change.before or 0)
         rows.append((change.what, *script.sizes_of(change), ("-" if rise < 0 else "+") + format_size(abs(rise))))
     return Table(rows, header=("", "before", "now", "change"), right=(1, 2, 3))

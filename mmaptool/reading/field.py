@@ -82,7 +82,12 @@ class Field(Indexed):
             raise UsageError(f"{self._name!r} holds {holds}, not a stream of numbers", "convert text with --tokenizer")
         sizes = whole_number("length", length, 1), whole_number("stride", length if stride is None else stride, 1)
         window: Window = (*sizes, "within rows") if within_rows else sizes
-        self._storage.reader(self._name, window)  # so that a field that has no windows is refused here
+        count = self._storage.reader(self._name, window).rows  # A field that cannot be cut is refused here.
+        if within_rows and len(self) and not count:
+            raise UsageError(
+                f"no row of {self._name!r} has {length:,} steps, so there would be no windows",
+                "within_rows needs a whole series in each row; for a row for each step, see the guide to time series",
+            )
         return Field(self._storage, self._name, window)
 
     def __len__(self) -> int:

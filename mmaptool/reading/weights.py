@@ -94,9 +94,10 @@ def _check_form(values: Field | NDArray[Any], rows: int) -> None:
     """Raise unless there is one number for each row."""
     if isinstance(values, Field) and (values.kind != "fixed" or values.categories):
         holds = "categories" if values.categories else f"{values.kind} rows"
-        raise UsageError(
-            f"{values.name!r} holds {holds}, which cannot be weights", "give an array with one number for each row"
-        )
+        hint = "give an array with one number for each row"
+        if values.categories:
+            hint += "; 1 / numpy.bincount(codes)[codes] draws each class equally often"
+        raise UsageError(f"{values.name!r} holds {holds}, which cannot be weights", hint)
     if values.dtype.kind not in "biuf" or values.shape != (rows,):
         raise UsageError(
             f"weights must be {rows:,} numbers, but they are {values.dtype} of the shape {values.shape}",

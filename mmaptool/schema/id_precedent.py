@@ -34,8 +34,10 @@ def refuse_other_codes(choices: Sequence[Choice], precedent: Precedent) -> None:
             if coding:
                 _check_coding(name, coding, held, precedent)
             elif held and not choice.types:  # Arrays, datasets and samples hold codes that are already made.
-                cause = f"{name!r} of {precedent.path} was coded by {_described(held)}, and the input's would not be"
-                raise UsageError(cause, "name its column in the same --vocabulary or --hash")
+                cause = (
+                    f"{name!r} of {precedent.path} was coded by {_described(held)}, and no option codes the input's ids"
+                )
+                raise UsageError(cause, "repeat the --vocabulary or --hash that the dataset was made with")
 
 
 def _codings(choice: Choice) -> Iterator[tuple[str, Coding | None]]:

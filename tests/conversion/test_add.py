@@ -174,7 +174,7 @@ def test_a_dataset_with_added_fields_still_grows(tmp_path, out):
     assert mmaptool.convert(day_1, out).to_dict()["status"] == "unchanged"
     with refused("fields that would be lost: flag"):
         mmaptool.convert([day_1, day_2], out, update=True)
-    with refused("the new rows would lack: flag"):
+    with refused("the new rows would lack flag"):
         mmaptool.convert(day_2, out, append=True)
 
     mmaptool.convert(day_2, tmp_path / "day", like=out)
@@ -256,3 +256,16 @@ def test_a_computed_field_is_not_up_to_date_once_another_is_replaced(tmp_path, d
     mmaptool.convert(saved(tmp_path / "b.npy", np.ones(25)), dataset, add=True, force=True)
     with refused("add --force"):
         mmaptool.convert(dataset, dataset, add=True, map=f"{steps}:double")
+
+
+def test_a_folder_of_splits_is_appended_split_by_split(tmp_path, out):
+    mmaptool.write(out, range(4), split="fit=0.5,holdout=0.5")
+    mmaptool.write(tmp_path / "week", range(4, 8), split="fit=0.75,holdout=0.25")
+    with refused("--split fit=1/2,holdout=1/2"):
+        mmaptool.convert(saved(tmp_path / "a.npy", np.arange(2)), out, append=True)
+    for _ in range(2):
+        mmaptool.convert(tmp_path / "week", out, append=True)
+        assert [read_dataset(out / name)["data"].tolist() for name in ("fit", "holdout")] == [
+            [0, 1, 4, 5, 6],
+            [2, 3, 7],
+        ]

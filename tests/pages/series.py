@@ -10,5 +10,5 @@ lines = [
     for store in range(20)
 ]
 Path("stores.jsonl").write_text("\n".join(lines) + "\n")
-steps = (f"{each['store']},{sales},{price}\n" for each in map(json.loads, lines) for sales, price in each["days"])
-Path("days.csv").write_text("store,sales,price\n" + "".join(steps))
+steps = (f"s{store},{day},{chance.randrange(50)},2.5\n" for day in range(50) for store in range(20))
+Path("days.csv").write_text("store,day,sales,price\n" + "".join(steps))

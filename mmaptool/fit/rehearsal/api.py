@@ -114,7 +114,8 @@ def check(
     if run is not None:
         report = with_limit_met(report, job, run, here)
     if earlier is not None:
-        report = replace(report, changes=changes(judge(job_of(earlier)), report))
+        before = judge(job_of(earlier))
+        report = replace(report, changes=changes(before, report), baseline_verdict=before.verdict)
     if html is not None:
         verdict_page.save_verdict_page(html, report, words)
     return report

@@ -157,7 +157,7 @@ def assumptions(job: MeasuredJob) -> Iterator[str]:
     """Yield the `assumes:` lines of `check`'s report: how the short run here was extrapolated to the real job."""
     measurement = job.measurement
     if measurement.skipped:
-        yield f"the steps that were skipped take what those that ran did ({'; '.join(measurement.skipped)})"
+        yield f"the skipped steps take as much memory as those that ran ({'; '.join(measurement.skipped)})"
     if job.data_scale != 1:
         yield f"the target's data is {job.data_scale:g} times what is here, and like it"
     if job.ranks != measurement.ranks:

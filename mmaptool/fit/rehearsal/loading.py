@@ -282,7 +282,7 @@ class Loading:
         if is_at_work:
             collating = self._collating(busy, in_use)
             yield Use("samples being collated", collating + survey.spike)
-        yield Use("holes in the workers' heaps", max(busy * self.holes - collating, 0))
+        yield Use("freed memory that workers keep", max(busy * self.holes - collating, 0))
 
     def _collating(self, busy: int, in_use: int) -> int:
         """Return the memory that `busy` workers need while they build batches, which is on top of the queued ones."""

@@ -84,6 +84,7 @@ class ScriptReport(Report):
     unseen: tuple[str, ...] = ()
     files: FileChanges = field(default_factory=FileChanges)
     changes: tuple[Change, ...] | None = None  # since the baseline, if one was given
+    baseline_verdict: Verdict | None = None
     is_script: bool = True
 
     def to_dict(self) -> dict[str, Any]:

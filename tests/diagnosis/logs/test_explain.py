@@ -268,7 +268,7 @@ def test_codes_are_described():
     refusal = invoke("explain", "--code", "oom", code=2).stderr
     every_code = refusal.partition("choose from ")[2].strip().split(", ")
     assert "shm-full" in every_code
-    page = (ROOT / "docs" / "explain.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "a-job-died.md").read_text(encoding="utf-8")
     for code in every_code:
         described = invoke_json("explain", "--code", code)
         assert f"| `{code}` | {described['message']} |" in page

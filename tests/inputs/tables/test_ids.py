@@ -118,7 +118,7 @@ def test_a_vocabulary_is_the_same_however_it_was_saved(tmp_path, content):
     assert Converted(out).lists() == {"item": [1, 0], "price": [1, 2]}
     again = mmaptool.convert(table, out, vocabulary={"item": listed(tmp_path / "clean.txt", [7, 42])})
     assert again.to_dict()["status"] == "unchanged"
-    assert "--vocabulary was" in refusal(table, out, vocabulary={"item": listed(tmp_path / "clean.txt", [42, 7])})
+    assert "--vocabulary now gives other codes" in refusal(table, out, vocabulary={"item": listed(tmp_path / "clean.txt", [42, 7])})
 
 
 @pytest.mark.parametrize(
@@ -296,7 +296,7 @@ def test_a_stopped_conversion_goes_on_only_with_the_same_vocabulary(tmp_path, sm
     with pytest.raises(KeyboardInterrupt):
         mmaptool.convert(table, tmp_path / "out", **options)
     listed(tmp_path / "v", [0, 1, 2])
-    assert "cannot carry on: --vocabulary was" in refusal(table, tmp_path / "out", **options)
+    assert "cannot carry on: --vocabulary now gives other codes" in refusal(table, tmp_path / "out", **options)
     listed(tmp_path / "v", [2, 1, 0])
     mmaptool.convert(table, tmp_path / "out", **options)
     assert Converted(tmp_path / "out")["item"].tolist() == [2, 1, 0] * 300
@@ -321,7 +321,12 @@ def test_a_cluster_gives_the_same_codes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("lines", "message"),
-    [("a 5\nb 3\n", "no id of 'item'"), ('"a"\n"b"\n', "no id of 'item'"), ("item_id\na\nb\n", "without a header")],
+    [
+        ("a 5\nb 3\n", "no id of 'item'"),
+        ('"a"\n"b"\n', "no id of 'item'"),
+        ("item_id\na\nb\n", "without a header"),
+        ("item_id,title\na,A\n", "a table of 2 columns"),
+    ],
 )
 def test_a_vocabulary_that_would_be_misread_is_refused(tmp_path, lines, message):
     (tmp_path / "log.csv").write_text("item,n\na,1\nb,2\n")
