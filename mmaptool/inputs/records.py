@@ -13,7 +13,7 @@ from mmaptool.errors import InputError
 from mmaptool.inputs.content import is_measuring
 from mmaptool.inputs.intake import TINY_BYTES, Intake, Skipped, total_rows
 from mmaptool.inputs.reader import BATCH_BYTES, Block, Input, Piece, Sample
-from mmaptool.inputs.small_files import JoiningReader, SmallFile
+from mmaptool.inputs.small_files import JoiningReader, SmallFile, decoder_of, one_block
 from mmaptool.inputs.source import Part
 from mmaptool.schema.assembly import collate
 from mmaptool.schema.inquiry import Inquiry
@@ -66,7 +66,7 @@ class RecordReader:
         """Yield a group's entries, with blocks in place of its small files: one for many, where they are alike."""
         for small_format, entries in itertools.groupby(group, _format_if_small):
             if not small_format:
-                yield from entries
+                yield from _with_loaded_files_joined(entries)
                 continue
             files = [content for _, content in entries if isinstance(content, SmallFile)]
             reader, request = self.intake.reader(files[0].piece.item), files[0].request
@@ -193,6 +193,16 @@ class RecordReader:
                 raise WrongGuess
 
 
+def _with_loaded_files_joined(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Yield the entries, with one block in place of each run of like files that are in memory already."""
+    for decoder, run in itertools.groupby(entries, lambda entry: decoder_of(entry[1])):
+        if decoder:
+            items, blocks = zip(*run, strict=True)
+            yield items[0], one_block(blocks)
+        else:
+            yield from run
+
+
 def _format_if_small(entry: Entry) -> str | None:
     item, content = entry
     return item.format.name if isinstance(content, SmallFile) else None
@@ -204,7 +214,7 @@ def _rows_in(content: Block | Sample | SmallFile | Skipped) -> int | None:
 
 def _read_if_tiny(content: Block | Sample) -> Block | Sample:
     """Read a tiny block at once, on the thread that has just read its header. Handing it over would cost more."""
-    if isinstance(content, Sample) or content.weight is None or content.weight > TINY_BYTES:
+    if isinstance(content, Sample) or content.weight is None or content.weight > TINY_BYTES or decoder_of(content):
         return content
     records = content.read()
     return content._replace(read=lambda: records)

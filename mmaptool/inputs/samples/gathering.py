@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
+from operator import attrgetter, iadd, itemgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mmaptool.inputs.reader import BATCH_BYTES, Pending, Sample
 from mmaptool.inputs.samples.objects import EXACT_IN_FLOAT64, as_dict, as_member, key_error
@@ -24,6 +25,7 @@ _NUMBER_DTYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQefd")
 # These cannot change once they are yielded, so they need no copy, and become an array a column at a time.
 _NUMBERS = frozenset({bool, int, float, *(dtype.type for dtype in _NUMBER_DTYPES)})
 _LARGE_ARRAY = 2**12  # values, from which an array costs more to copy than to handle
+_TELLING_SHAPES = 3  # Two lengths make a field ragged, and an empty list may come besides.
 _ITEM_BYTES = 40  # of a number in a list
 _VALUE_BYTES = 100  # about what Python spends on holding a value, besides its content
 
@@ -45,7 +47,7 @@ def gather(samples: Iterator[object]) -> Iterator[Gathered]:
             elif kind is str and value.isascii():
                 size += len(value)
             elif kind is list and (not value or type(value[0]) in (int, float)):
-                row[name] = value.copy()
+                row[name] = tuple(value)  # Unlike a list, it is soon left out of the garbage collector's rounds.
                 size += _ITEM_BYTES * len(value)
             else:
                 member = row[name] = as_member(value, name, f"sample {first + len(rows)}")
@@ -101,7 +103,7 @@ class Gathered:
         if not joined:
             return None
         column, shapes = joined
-        examples = sorted(dict(zip(reversed(shapes), reversed(range(len(shapes))), strict=True)).values()) or [0]
+        examples = [shapes.index(shape) for shape in list(dict.fromkeys(shapes))[:_TELLING_SHAPES]] or [0]
         places = [f"sample {self.first + row}" for row in examples]
         members = [{name: _loaded(values[row], name, where)} for row, where in zip(examples, places, strict=True)]
         common = collate(members, places, known, {})[name].type
@@ -125,9 +127,11 @@ def _joined(values: list[Any]) -> tuple[Column, list[Any]] | None:
     if kind is str:
         return Ragged.from_bytes(list(map(str.encode, values))), []
     if kind in _NUMBERS:
-        with suppress(OverflowError):
-            return np.array(values, np.int64 if kind is int else kind), []
-    if kind is list:
+        with suppress(struct.error):
+            return (
+                _packed(values, "q" if kind is int else "d") if kind in (int, float) else np.array(values, kind)
+            ), []
+    if kind is tuple:
         return _joined_lists(values)
     return _joined_arrays(values) if kind is np.ndarray and values[0].size < _LARGE_ARRAY else None
 
@@ -147,7 +151,7 @@ def _joined_arrays(arrays: list[Any]) -> tuple[Column, list[Any]] | None:
 def _joined_lists(lists: list[Any]) -> tuple[Ragged, list[int]] | None:
     """Join lists of numbers, and return them with their lengths. Return None if any number might be changed."""
     with suppress(ValueError, TypeError, OverflowError):
-        numbers = np.array(list(itertools.chain.from_iterable(lists)))
+        numbers = _as_array(functools.reduce(iadd, lists, []))
         if numbers.dtype == np.int64 or (
             numbers.dtype == np.float64 and not (np.abs(numbers) >= EXACT_IN_FLOAT64).any()
         ):
@@ -158,9 +162,26 @@ def _joined_lists(lists: list[Any]) -> tuple[Ragged, list[int]] | None:
     return None
 
 
+def _as_array(numbers: list[Any]) -> NDArray[Any]:
+    """Return what `np.array` would, and in less time if all the numbers are Python's own integers."""
+    with suppress(struct.error), np.errstate(all="ignore"):
+        packed = _packed(numbers, "q")
+        if numbers and type(sum(numbers)) is int:  # One of numpy's or torch's would give the sum its own type.
+            return packed
+    return np.array(numbers)
+
+
+def _packed(numbers: list[Any], code: str) -> NDArray[Any]:
+    """Return Python's numbers as int64 for the code "q", or as float64 for "d". struct is quicker at it than numpy."""
+    packed = struct.Struct(f"{len(numbers)}{code}").pack(*numbers)
+    return np.frombuffer(packed, np.int64 if code == "q" else np.float64)
+
+
 def _loaded(value: Any, name: str, where: str) -> Any:
     """Return a gathered value as an array, text or bytes, or raise the reason why it cannot be stored."""
     kind = type(value)
-    is_unchecked = kind in _NUMBERS or kind is list or (kind is np.ndarray and value.dtype not in _NUMBER_DTYPES)
+    if kind is tuple:  # It is the copy of a list, which is what an error must call it.
+        value = list(value)
+    is_unchecked = kind in _NUMBERS or kind is tuple or (kind is np.ndarray and value.dtype not in _NUMBER_DTYPES)
     member = as_member(value, name, where) if is_unchecked else value
     return member.load() if isinstance(member, Pending) else member
