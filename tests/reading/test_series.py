@@ -26,7 +26,7 @@ def test_windows_within_rows_are_the_slices_of_each_series(tmp_path, access, ste
     dataset = mmaptool.open(tmp_path / "out")
     cached = mmaptool.open(tmp_path / "out", cache=tmp_path / "cache") if access == "mapped" else dataset
     for view in (dataset, cached, dataset.subset([7, 1, 4, 7]), mmaptool.mix([dataset, dataset.share()])):
-        for length, stride in [(4, None), (4, 1), (2, 5), (31, 1)]:
+        for length, stride in [(4, None), (4, 1), (2, 5), (10, 1)]:
             expected = by_slicing([series[row] for row in view["id"]], length, stride or length)
             windows = view["series"].windows(length, stride=stride, within_rows=True)
             order = random.permutation(len(expected))
@@ -51,3 +51,9 @@ def test_rows_that_are_no_series_are_refused(folder):
     for name, cause in {"id": "is a single value", "grid": "some rows have the shape", "text": "holds text"}.items():
         with pytest.raises(mmaptool.MmaptoolError, match=cause):
             mmaptool.open(folder)[name].windows(2, within_rows=True)
+
+
+def test_a_row_for_each_step_has_no_windows_within_rows(tmp_path):
+    mmaptool.write(tmp_path / "steps", np.ones((100, 2)))
+    with pytest.raises(mmaptool.MmaptoolError, match="no row of 'data' has 48 steps"):
+        mmaptool.open(tmp_path / "steps")["data"].windows(48, within_rows=True)

@@ -116,7 +116,8 @@ def test_the_baseline_shows_what_grew(tmp_path):
     assert any(each["what"].startswith("what the loop at train.py") for each in others)
     assert len(judge(baseline=KEPT).to_dict()["baseline"]) == 1
     assert re.search(
-        r"since the baseline:\n  verdict: fits to fits\n  RAM at the peak: ", invoke("check", "--from", KEPT, "--baseline", baseline).stdout
+        r"since the baseline:\n  verdict: fits to fits\n  RAM at the peak: ",
+        invoke("check", "--from", KEPT, "--baseline", baseline).stdout,
     )
 
 

@@ -118,7 +118,9 @@ def test_a_vocabulary_is_the_same_however_it_was_saved(tmp_path, content):
     assert Converted(out).lists() == {"item": [1, 0], "price": [1, 2]}
     again = mmaptool.convert(table, out, vocabulary={"item": listed(tmp_path / "clean.txt", [7, 42])})
     assert again.to_dict()["status"] == "unchanged"
-    assert "--vocabulary now gives other codes" in refusal(table, out, vocabulary={"item": listed(tmp_path / "clean.txt", [42, 7])})
+    assert "--vocabulary now gives other codes" in refusal(
+        table, out, vocabulary={"item": listed(tmp_path / "clean.txt", [42, 7])}
+    )
 
 
 @pytest.mark.parametrize(
