@@ -50,6 +50,9 @@ RULES = (
     # mmaptool's own refusals
     *(Rule(code, f"cannot fit ({code})") for code in Code),
 
+    # Slurm's report of a kill names the node, which is often called something like gpu-07.
+    Rule(KILL, "task{|s} #{|-#}: out of memory", "tasks #{|-#},#{|-#|,#|,#-#|-#,#|-#,#-#}: out of memory"),
+
     # Pinning
     Rule(Code.PIN_CUDA_TENSOR, "cannot pin 'torch.{cuda|xpu|mps|npu|hip}", "cannot pin 'CUDA"),
     Rule(Code.PIN_CUDA_TENSOR, "only {dense |}CPU {tensors|memory} can be pinned", unless="sparse"),
@@ -142,7 +145,7 @@ RULES = (
     # Kills
     Rule(KILL, "out of memory: kill{ed|} process", "out of memory (oom_kill_allocating_task)", "invoked oom-killer",
          "oom_reaper: reaped", "oom-kill:constraint", "memory cgroup out of memory", "killed process # * total-vm",
-         "detected # oom kill event", "task{|s} #{|-#}: out of memory", "exceeded {job|step|step/job} memory limit",
+         "detected # oom kill event", "exceeded {job|step|step/job} memory limit",
          "exceeded memory limit (#", "state {OUT_OF_MEMORY|OUT_OF_ME+}", "OUT_OF_ME{MORY|+} 0:125", "TERM_MEMLIMIT",
          "job killed: {mem|vmem} #", "OOMKilled true", "{reason|status|was|been|got|is|terminated|error} OOMKilled",
          "#/# OOMKilled", "^OOMKilled$", "low on resource: memory", "system OOM encountered",

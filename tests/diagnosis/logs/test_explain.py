@@ -476,3 +476,9 @@ def test_failure_among_lines_with_random_ids(harmless, failure, expected):
     lines[11_000] = lines[11_000].replace(harmless, failure)
     found = findings("\n".join(lines))[0]
     assert (found["code"], found["evidence"][0]["line"]) == (expected, 11_001)
+
+
+@pytest.mark.parametrize("tasks", ["task 0", "tasks 0-3", "tasks 0,2", "tasks 0-1,4,6-7"])
+@pytest.mark.parametrize("node", ["gpu-07", "cuda3", "node12"])
+def test_slurms_kill_is_of_the_host_whatever_the_node_is_called(node, tasks):
+    assert codes(f"srun: error: {node}: {tasks}: Out Of Memory") == ["host-oom-kill"]
