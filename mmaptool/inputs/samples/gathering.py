@@ -44,7 +44,7 @@ def gather(samples: Iterator[object]) -> Iterator[Gathered]:
             if kind is ndarray:
                 row[name] = value.copy()
                 size += value.nbytes
-            elif kind is str and value.isascii():
+            elif kind is str:
                 size += len(value)
             elif kind is list and (not value or type(value[0]) in (int, float)):
                 row[name] = tuple(value)  # Unlike a list, it is soon left out of the garbage collector's rounds.
@@ -125,7 +125,8 @@ def _joined(values: list[Any]) -> tuple[Column, list[Any]] | None:
     if others:
         return None
     if kind is str:
-        return Ragged.from_bytes(list(map(str.encode, values))), []
+        with suppress(UnicodeEncodeError):  # A lone surrogate is reported when the values are taken one by one.
+            return Ragged.from_bytes(list(map(str.encode, values))), []
     if kind in _NUMBERS:
         with suppress(struct.error):
             return (
@@ -182,6 +183,8 @@ def _loaded(value: Any, name: str, where: str) -> Any:
     kind = type(value)
     if kind is tuple:  # It is the copy of a list, which is what an error must call it.
         value = list(value)
-    is_unchecked = kind in _NUMBERS or kind is tuple or (kind is np.ndarray and value.dtype not in _NUMBER_DTYPES)
+    is_unchecked = (
+        kind in _NUMBERS or kind in (tuple, str) or (kind is np.ndarray and value.dtype not in _NUMBER_DTYPES)
+    )
     member = as_member(value, name, where) if is_unchecked else value
     return member.load() if isinstance(member, Pending) else member

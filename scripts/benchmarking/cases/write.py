@@ -36,6 +36,12 @@ def reviews(rows):
         yield {"title": f"Café nº {row}", "body": "Très bien. " * (1 + row % 30), "scores": scores[: 1 + row % 64]}
 
 
+def examples(rows):
+    ids = list(range(20_000, 21_000))
+    for row in range(rows):
+        yield {"input_ids": ids[row % 800 :][:128], "attention_mask": [1] * 128, "label": row % 2}
+
+
 def pictures(rows):
     pixels = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
     for row in range(rows):
@@ -109,8 +115,9 @@ CASES = {
     "dicts": case("`write` of small dicts", small_dicts, (5_000, 600_000), is_fixed=True, scales=True),
     "lists": case("`write` of text and lists", texts_and_lists, (5_000, 400_000)),
     "wide": case("`write` of 30 numbers in each dict", many_numbers, (1_000, 150_000), is_fixed=True),
+    "reviews": case("`write` of accented text and lists of floats", reviews, (1_000, 200_000)),
 }
 HELD_OUT = {
-    "reviews": case("`write` of accented text and lists of floats", reviews, (1_000, 200_000)),
+    "examples": case("`write` of 128 token ids, a mask and a label", examples, (1_000, 100_000)),
     "pictures": case("`write` of images of many sizes, with boxes", pictures, (100, 5_000)),
 }
