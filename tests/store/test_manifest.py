@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -86,3 +87,11 @@ def test_a_huge_sound_manifest_opens_even_with_the_line_ends_of_windows(tmp_path
     sealed = body + b'"xxh3_128": "%s"}\n' % xxhash.xxh3_128_hexdigest(body).encode()
     (folder / "manifest.json").write_bytes(sealed.replace(b"\n", b"\r\n"))
     assert len(mmaptool.open(folder)) == 9
+
+
+def test_a_released_dataset_with_coded_ids_and_an_added_field_opens_whole():
+    invoke("verify", RELEASED / "version-1-added")
+    dataset = mmaptool.open(RELEASED / "version-1-added")
+    assert dataset["user"][:].tolist() == [zlib.crc32(name) % 100 for name in (b"ann", b"bob", b"cy")]
+    assert dataset["item"][:].tolist() == [1, 0, 2]
+    assert (dataset["flag"] == "ok").tolist() == [True, False, True]

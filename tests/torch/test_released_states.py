@@ -17,6 +17,8 @@ VIEWS = {
     "windows": lambda ds: ds["tokens"].windows(2, stride=1),
     "packed": lambda ds: ds.packed(3),
     "mix": lambda ds: mmaptool.mix([ds["id"], ds["id"].subset(slice(2))], [2, 1], length=12),
+    "join": lambda ds: mmaptool.join(ds["id"], ds["tokens"]),
+    "series": lambda ds: ds["tokens"].windows(2, stride=1, within_rows=True),
 }
 
 
