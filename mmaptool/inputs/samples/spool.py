@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.errors import InputError
+from mmaptool.inputs.idle_options import refuse_missing_media
 from mmaptool.inputs.intake import Intake
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Block, Format, Input, Outline, Piece, Reader
@@ -40,6 +41,7 @@ def sample_intake(samples: Iterable[Any], options: ReadOptions, folder: Path) ->
 
     They can be read only once, so they go to a scratch file in `folder`, which the caller must remove.
     """
+    refuse_missing_media((), options, "the input of `write`")
     intake = Intake([Input(str(folder / "samples"), Format("samples", "samples.spool"), 0)], options)
     assert isinstance(intake.first_reader, SpoolReader)
     intake.first_reader.samples = iterate_samples(samples, "samples")

@@ -110,3 +110,6 @@ def test_options_with_nothing_to_act_on_are_refused(converted, tmp_path):
     ]:
         with refused(message):
             converted(tmp_path / name, **options)
+    with refused(":jpeg is for images"):
+        mmaptool.write(tmp_path / "written", [{"x": encoded(photo())}], field=["x:jpeg"])
+    assert not (tmp_path / "written").exists()
