@@ -1,8 +1,10 @@
-"""The commands that convert nothing: `verify`, the pages, and how soon the short ones answer."""
+"""The commands that convert nothing: `check`, `verify`, the pages, and how soon the short ones answer."""
 
 import dataclasses
 import os
+import runpy
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,35 @@ from benchmarking.case import MMAPTOOL, Case, kept, timed
 from benchmarking.cases.arrays import dataset
 
 MEASUREMENT = Path(__file__).resolve().parents[3] / "tests/fit/rehearsal/measurement-version-1.json"
+TRAINING = """
+import torch
+from torch import nn
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+rows = torch.utils.data.TensorDataset(torch.ones(1, 512).expand({steps} * 64, 512))
+model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))).to(device)
+optimizer = torch.optim.Adam(model.parameters())
+for (batch,) in torch.utils.data.DataLoader(rows, batch_size=64, shuffle=True, num_workers=2):
+    optimizer.zero_grad()
+    model(batch.to(device)).mean().backward()
+    optimizer.step()
+"""
+
+
+@kept("train-{}.py")
+def training_script(path, steps):
+    path.write_text(TRAINING.format(steps=steps))
+
+
+def checking(title, *options):
+    """Return the case of a `check`, beside a whole run of the same script on the CPU."""
+    return Case(
+        title,
+        training_script,
+        (20, 2000),
+        command=lambda source, _: ["check", "--memory", "8g", *options, "--", sys.executable, source],
+        peers={"the whole script": lambda source, _: runpy.run_path(str(source))},
+    )
 
 
 @kept("linked-{}")
@@ -76,6 +107,8 @@ def start_up(name, arguments):
 
 
 CASES = {
+    "check": checking("`check`, by steps"),
+    "check_gpu": checking("`check --gpu`, by steps", "--gpu", "t4"),
     "verify": Case(
         "`verify`",
         dataset,
