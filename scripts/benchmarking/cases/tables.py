@@ -359,7 +359,7 @@ CASES = {
     "documents": columns_case(
         "JSON Lines of text and nested members", table(documents, ".jsonl"), (5000, 500_000), scales=True
     ),
-    "posts": columns_case("Parquet of text and lists", table(posts, ".parquet"), (20_000, 2_000_000)),
+    "posts": columns_case("Parquet of text and lists", table(posts, ".parquet"), (20_000, 2_000_000), scales=True),
     "shuffled": Case(
         "Parquet of text and lists, shuffled",
         table(posts, ".parquet"),
