@@ -5,6 +5,7 @@
 
 import inspect
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -29,7 +30,7 @@ def parameters(function):
         {
             "name": each.name,
             "kind": each.kind.name,
-            "default": None if each.default is each.empty else repr(each.default),
+            "default": None if each.default is each.empty else re.sub(r" at 0x\w+", "", repr(each.default)),
         }
         for each in found
         if each.name != "self"

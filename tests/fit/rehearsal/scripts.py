@@ -67,7 +67,7 @@ def two_loaders():
     print(f"pid {os.getpid()}")
     train, val = DataLoader(Images(), 16, shuffle=True, num_workers=4), DataLoader(Stream(), 8, num_workers=2)
     weight, model = torch.ones(16 * MiB, requires_grad=True), torch.nn.Identity()
-    print("training", flush=True)
+    print("training\n", end="", flush=True)  # in one write, so that no line of progress lands inside it
     try:
         for batch in train:
             (weight.sum() * batch.mean()).backward()
