@@ -30,7 +30,7 @@ from mmaptool.units import MiB
 RUN_BYTES = 16 * MiB
 RUN_ROWS = 2**19  # a permutation takes eight bytes a row
 FAN_IN = 512  # keeps each read of a merge to 32 KiB or more, on average
-_WRITTEN_BYTES = 1 * MiB  # of a run's fixed rows at a time, so that they are never held twice
+_MOVED_BYTES = 1 * MiB  # of a run's fixed rows are written or read at a time, so that they are never held twice
 
 
 def shuffling_memory(fields: Sequence[FieldSpec]) -> int:
@@ -114,7 +114,7 @@ class RunWriter(ShardWriter):
             if spec.name in self._ragged:
                 super().append({spec.name: concatenate(self._ragged.pop(spec.name))[order]})
                 continue
-            held, step = self._fixed.pop(spec.name), max(1, _WRITTEN_BYTES // max(1, spec.row_bytes))
+            held, step = self._fixed.pop(spec.name), max(1, _MOVED_BYTES // max(1, spec.row_bytes))
             for start in range(0, rows, step):
                 super().append({spec.name: held.take(order[start : start + step], axis=0)})
         self.rows = rows  # Each field was appended on its own, and so counted the rows again.
@@ -142,6 +142,8 @@ class Merge:
         self._shard_starts = np.cumsum([0, *(segment.rows for segment in stored[0].segments)], dtype=np.int64)
         self._run_starts = np.cumsum([0, *runs], dtype=np.int64)
         self._runs = np.array(runs, np.int64)
+        fixed_bytes = max((field.spec.row_bytes for field in stored if field.spec.kind == "fixed"), default=0)
+        self._span_rows = max(1, _MOVED_BYTES // max(1, fixed_bytes))
         self.merged_runs = [sum(runs[first : first + FAN_IN]) for first in range(0, len(runs), FAN_IN)]
 
     def source(self) -> Source:
@@ -199,15 +201,14 @@ class Merge:
         return Batch(columns, "shuffled row {}".format)
 
     def _spans(self, start: int, count: int) -> Iterator[tuple[int, int, int]]:
-        """Locate `count` rows from `start`, which may cross shards. Yield each shard's index, and their range within
-        it.
-        """
+        """Cut `count` rows from `start` into short spans, and yield each one's shard and its range there."""
         stop = start + count
-        shard = int(self._shard_starts.searchsorted(start, "right")) - 1
         while start < stop:
+            shard = int(self._shard_starts.searchsorted(start, "right")) - 1
             first, end = self._shard_starts[shard : shard + 2].tolist()
-            yield shard, start - first, min(stop, end) - first
-            start, shard = end, shard + 1
+            end = min(end, stop, start + self._span_rows)
+            yield shard, start - first, end - first
+            start = end
 
 
 def _read_span(field: StoredField, span: tuple[int, int, int]) -> Column:
