@@ -39,6 +39,10 @@ def shuffling_memory(fields: Sequence[FieldSpec]) -> int:
     return copies * RUN_BYTES + 8 * MiB
 
 
+def _rows_at_a_time(row_bytes: int) -> int:
+    return max(1, _MOVED_BYTES // max(1, row_bytes))
+
+
 def _generator(*key: int) -> np.random.RandomState:
     """Return a random stream for a key. RandomState's are frozen, where Generator's may change with numpy's version."""
     return np.random.RandomState(np.random.PCG64(np.random.SeedSequence(key[0], spawn_key=key[1:])))
@@ -114,7 +118,7 @@ class RunWriter(ShardWriter):
             if spec.name in self._ragged:
                 super().append({spec.name: concatenate(self._ragged.pop(spec.name))[order]})
                 continue
-            held, step = self._fixed.pop(spec.name), max(1, _MOVED_BYTES // max(1, spec.row_bytes))
+            held, step = self._fixed.pop(spec.name), _rows_at_a_time(spec.row_bytes)
             for start in range(0, rows, step):
                 super().append({spec.name: held.take(order[start : start + step], axis=0)})
         self.rows = rows  # Each field was appended on its own, and so counted the rows again.
@@ -143,7 +147,7 @@ class Merge:
         self._run_starts = np.cumsum([0, *runs], dtype=np.int64)
         self._runs = np.array(runs, np.int64)
         fixed_bytes = max((field.spec.row_bytes for field in stored if field.spec.kind == "fixed"), default=0)
-        self._span_rows = max(1, _MOVED_BYTES // max(1, fixed_bytes))
+        self._span_rows = _rows_at_a_time(fixed_bytes)
         self.merged_runs = [sum(runs[first : first + FAN_IN]) for first in range(0, len(runs), FAN_IN)]
 
     def source(self) -> Source:

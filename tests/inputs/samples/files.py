@@ -5,6 +5,8 @@ import tarfile
 import zipfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 Image = pytest.importorskip("PIL.Image")
@@ -65,3 +67,14 @@ def tone(frames=800, channels=1, rate=8000, format="WAV", pitch=440):
     phases = 2 * np.pi * pitch * np.outer(np.arange(frames) / rate, np.arange(1, channels + 1))
     soundfile.write(buffer := io.BytesIO(), np.sin(phases) / 2, rate, format=format)
     return buffer.getvalue()
+
+
+def held_in(kind, folder, column, named):
+    """Return a folder, an archive or a Parquet `column` that holds these pairs of a file's name and its content."""
+    if kind == "folder":
+        return put(folder / "in", named)
+    if kind in ("tar", "zip"):
+        return pack(folder / f"in.{kind}", named)
+    cells = [content if kind == "plain column" else {"bytes": content, "path": name} for name, content in named]
+    pq.write_table(pa.table({column: cells}), folder / "in.parquet")
+    return folder / "in.parquet"

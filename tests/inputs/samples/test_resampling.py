@@ -3,13 +3,11 @@
 import io
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 import mmaptool
 from tests import internals
-from tests.inputs.samples.files import pack, put, soundfile, tone
+from tests.inputs.samples.files import held_in, put, soundfile, tone
 from tests.support import refused
 
 signal = pytest.importorskip("scipy.signal")
@@ -17,23 +15,11 @@ pytestmark = pytest.mark.filterwarnings("error")
 SPEECH = {"sample_rate": 16000, "mono": True}
 
 
-def held_in(kind, folder, files):
-    """Return an input of some kind that holds these recordings in a field named `audio`."""
-    named = [(f"{row}.wav", content) for row, content in enumerate(files)]
-    if kind == "folder":
-        return put(folder / "in", named)
-    if kind == "zip":
-        return pack(folder / "in.zip", named)
-    cells = files if kind == "plain column" else [{"bytes": content, "path": name} for name, content in named]
-    pq.write_table(pa.table({"audio": cells}), folder / "in.parquet")
-    return folder / "in.parquet"
-
-
 @pytest.mark.parametrize("kind", ["folder", "zip", "records", "plain column"])
 def test_clips_of_any_rate_and_channels_become_alike(converted, tmp_path, kind):
     forms = [(48000, 2, "FLAC"), (8000, 1, "WAV"), (44100, 3, "WAV"), (16000, 2, "WAV"), (32000, 1, "MP3")]
     files = [tone(rate // 8 + 7, channels, rate, format) for rate, channels, format in forms]
-    source = held_in(kind, tmp_path, files)
+    source = held_in(kind, tmp_path, "audio", [(f"{row}.wav", content) for row, content in enumerate(files)])
     ds, pcm = converted(source, **SPEECH), converted(source, **SPEECH, field=["audio:int16"])["audio"]
     assert ds[list(ds.fields)[1]][:].tolist() == [16000] * len(files)
     for row, content in enumerate(files):

@@ -8,24 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import mmaptool
-from tests.inputs.samples.files import Image, encoded, pack, palette_mask, photo, put
+from tests.inputs.samples.files import Image, encoded, held_in, pack, palette_mask, photo, put
 from tests.support import refused
 
 pytestmark = pytest.mark.filterwarnings("error")
 SIDEWAYS = Image.Exif()
 SIDEWAYS[0x0112] = 6
-
-
-def held_in(kind, folder, files):
-    """Return an input of some kind that holds these image files in a field named `image`."""
-    named = [(f"{'ab'[2 * row // len(files)]}/{row}.png", content) for row, content in enumerate(files)]
-    if kind == "folder":
-        return put(folder / "in", named)
-    if kind == "tar":
-        return pack(folder / "in.tar", named)
-    cells = files if kind == "plain column" else [{"bytes": content, "path": name} for name, content in named]
-    pq.write_table(pa.table({"image": cells}), folder / "in.parquet")
-    return folder / "in.parquet"
 
 
 def shrunk(image, side, resampling=Image.Resampling.BICUBIC):
@@ -38,7 +26,8 @@ def shrunk(image, side, resampling=Image.Resampling.BICUBIC):
 def test_images_shrink_to_their_short_side_as_pixels_and_as_jpegs(converted, tmp_path, kind):
     sizes = [(16, 40), (3, 90), *np.random.default_rng(0).integers(5, 70, (10, 2)).tolist()]
     images = [photo(*size) for size in sizes]
-    source = held_in(kind, tmp_path, list(map(encoded, images)))
+    named = [(f"{'ab'[2 * row // len(images)]}/{row}.png", encoded(image)) for row, image in enumerate(images)]
+    source = held_in(kind, tmp_path, "image", named)
     pixels = converted(source, short_side=16)["image"]
     jpegs = converted(source, short_side=16, field=["image:jpeg"])["image"]
     for row, image in enumerate(images):
