@@ -54,7 +54,8 @@ def many_files(many=7, chunk=3):
         "store._PIECE_BYTES": 64,
         "conversion.MANY": many,
         "conversion._LEAST_SPAN_WEIGHT": 2**28 // many,
-        "inputs._INPUTS_PER_CUT": many,
+        # Eight cuts may be read ahead, and how many are depends on the scheduler. Together they must stay few.
+        "inputs._INPUTS_PER_CUT": max(chunk, many // 8),
         "inputs._PART_FILES": many,
         "inputs._FILES_PER_BATCH": many // 4,
     }
