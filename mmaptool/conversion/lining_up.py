@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Iterable, Sequence
 
 from mmaptool.conversion.recipe import Recipe
@@ -70,7 +69,7 @@ def _sum_of(checksums: Iterable[str]) -> int:
 def _check_against_shuffle(
     path: str, manifest: Manifest, recipe: Recipe, stamps: Sequence[Stamp], checksums: Sequence[str], *, force: bool
 ) -> None:
-    """Raise for an input that is in the order from before the shuffle. Only one that was made since can be right."""
+    """Raise for an input that the shuffle was made from. Of any other, only the user knows the order."""
     view = recipe.reading.view
     folders = [each for each in view.folders() if not each or fs.resolve(each) != fs.resolve(path)] if view else []
     if not (stamps or folders):
@@ -82,11 +81,8 @@ def _check_against_shuffle(
         if made["options"].get("shuffle") and not given.isdisjoint(sources):
             cause = f"{path} holds the rows of this input in shuffled order, so they would not line up"
             raise UsageError(cause, _CONVERT_AGAIN)
-    shuffled_at = fs.stamp(fs.join(path, next(manifest.files()).path)).mtime_ns
-    older = next((stamp.path for stamp in stamps if stamp.mtime_ns < shuffled_at), None)
-    if older and not force:
+    if not force:
         raise UsageError(
-            f"{path} is shuffled, and {older} is older than that, so its rows are probably in the original order",
-            "compute the field from the dataset's own rows, or add --force if the input does follow their order",
+            f"{path} is shuffled, so an input in the order of the original files would not line up with it",
+            "compute the field from the dataset's own rows with --map, or add --force if the input follows their order",
         )
-    warnings.warn(f"{path} is shuffled; the input is taken to follow its order, and not the original one", stacklevel=1)

@@ -229,7 +229,7 @@ class WriteKeywords(TypedDict, total=False):
             OUTPUT,
             None,
             "Replace the output. With --update, allow rows or fields to be lost. With --add, replace a field"
-            " that was added earlier.",
+            " that was added earlier, or say that the input follows a shuffled dataset's order.",
         ),
     ]
     field: Annotated[Iterable[str] | None, Option(FIELDS, "SPEC", _FIELD_HELP, repeats=True)]

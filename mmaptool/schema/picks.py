@@ -271,6 +271,17 @@ def mentioned(arguments: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(item.strip() for listed in lists for item in (listed, *listed.split(",")) if item))
 
 
+def stated_type(argument: str) -> str:
+    """Return the TYPE of a --field argument in lower case, or "". Only the columns' names tell if it is part of one."""
+    _, colon, type_name = argument.rpartition(":")
+    return type_name.strip().lower() if colon else ""
+
+
+def typed_as(kind: str, arguments: Sequence[str]) -> list[str]:
+    """Return the names that some --field arguments give a type such as `mask`."""
+    return mentioned([argument for argument in arguments if stated_type(argument) == kind])
+
+
 def _resolve(argument: str, names: Sequence[str]) -> list[Pick]:
     """Return the fields that one --field argument asks for.
 

@@ -11,10 +11,11 @@ import torch
 from mmaptool.errors import UsageError
 from mmaptool.inputs.samples import picture
 from mmaptool.inputs.samples.mask import is_named_like_mask
-from mmaptool.reading.meanings import marks_tokens
+from mmaptool.reading.meanings import TOKEN_FIELDS, marks_tokens
 from mmaptool.shell import quoted
 from mmaptool.torch.crops import Crop
 
+_LEAST_PICTURE_SIDE = 16  # Boxes and key points have a side of a few values.
 _IF_NO_MASK = "if it is no mask, call decode_images from your own transform, on the field of images alone"
 
 
@@ -31,12 +32,13 @@ def is_mask(name: str, rows: Any, crops: Sequence[Sequence[Crop]]) -> bool:
     """Tell whether a field holds masks, given the crops of each row's images.
 
     Its rows must be integers of height × width. Since other data has that form too, the field must also be named like
-    a mask, or have a row that covers its image, as even a padded mask does.
+    a mask, or have a row that covers its image or is large enough to be a picture.
     """
     is_batch = isinstance(rows, list | tuple) or getattr(rows, "ndim", 0) == 3
     if not is_batch or len(rows) != len(crops) or not all(map(_is_grid_of_integers, rows)):
         return False
-    if is_named_like_mask(name) and not marks_tokens(name):
+    is_picture_sized = any(min(row.shape) >= _LEAST_PICTURE_SIDE for row in rows)
+    if (is_named_like_mask(name) or is_picture_sized) and not (marks_tokens(name) or name in TOKEN_FIELDS):
         return True
     pairs = ((row.shape, crop.original) for row, own in zip(rows, crops, strict=True) for crop in own)
     return any(shape[0] >= height and shape[1] >= width for shape, (height, width) in pairs)

@@ -229,14 +229,13 @@ def test_a_view_of_the_source_of_a_shuffled_dataset_is_refused(tmp_path, dataset
         mmaptool.convert(mmaptool.open(dataset), tmp_path / "shuffled", field="title", add=True)
 
 
-def test_only_a_file_that_was_made_after_the_shuffle_can_follow_it(tmp_path, out):
-    scores = saved(tmp_path / "scores.npy", np.arange(20.0))
-    os.utime(scores, (0, 0))
+def test_only_the_user_can_say_that_a_file_follows_a_shuffle(tmp_path, out):
     mmaptool.write(out, ({"id": number} for number in range(20)), shuffle=True)
-    with refused("probably in the original order"):
-        mmaptool.convert(scores, out, add=True)
-    with pytest.warns(UserWarning, match="is shuffled"):
-        mmaptool.convert(saved(scores, mmaptool.open(out)["id"][:] / 2), out, add=True)
+    before = snapshot(out)
+    with refused("is shuffled"):
+        mmaptool.convert(saved(tmp_path / "original.npy", np.arange(20) / 2), out, add=True)
+    assert snapshot(out) == before
+    mmaptool.convert(saved(tmp_path / "scores.npy", mmaptool.open(out)["id"][:] / 2), out, add=True, force=True)
     np.testing.assert_array_equal(read_dataset(out)["data"] * 2, read_dataset(out)["id"])
 
 

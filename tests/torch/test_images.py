@@ -206,6 +206,7 @@ def test_the_images_of_a_row_get_the_same_relative_crop():
     [
         ({"padded": torch.zeros((1, 50, 60), dtype=torch.uint8)}, "is 50 × 60, but its image is 40 × 60"),
         ({"mask": [quarters(30, 20)]}, "is 20 × 30, but its image is 40 × 60"),
+        ({"target": [quarters(30, 20)]}, "is 20 × 30, but its image is 40 × 60"),
         ({"mask": [quarters(60, 40)], "thumbnail": [drawn(quarters(6, 4))]}, "but its image is 4 × 6"),
         ({"mask": [drawn(quarters(60, 40))]}, "(?s)would blend its class ids.*mask:mask"),
     ],

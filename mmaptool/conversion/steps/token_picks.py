@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mmaptool.errors import UsageError
-from mmaptool.schema.picks import mentioned
+from mmaptool.schema.picks import mentioned, stated_type
 from mmaptool.store.schema import FieldSpec
 
 
@@ -67,9 +67,7 @@ class TokenPicks:
 
 
 def is_for_tokens(argument: str) -> bool:
-    """Return whether a --field argument has the type `tokens`."""
-    _, colon, type_name = argument.rpartition(":")
-    return bool(colon) and type_name.strip().lower() == "tokens"
+    return stated_type(argument) == "tokens"
 
 
 def without_tokens(given: Sequence[str], *, inherited: bool) -> tuple[str, ...]:

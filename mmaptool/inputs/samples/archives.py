@@ -24,7 +24,7 @@ from mmaptool.errors import InputError, UsageError
 from mmaptool.files import fs
 from mmaptool.inputs.arrays.npy import read_header
 from mmaptool.inputs.content import as_utf8
-from mmaptool.inputs.idle_options import refuse_missing_media, typed_as
+from mmaptool.inputs.idle_options import refuse_missing_media
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Block, Input, Pending, Piece, Reader, Sample
 from mmaptool.inputs.samples.audio import AudioDecoder
@@ -37,6 +37,7 @@ from mmaptool.inputs.samples.packed import Packed, walk
 from mmaptool.inputs.samples.rates import rate_conventions
 from mmaptool.inputs.samples.resizing import resized_ids
 from mmaptool.inputs.samples.unseen_classes import unseen_in_archive
+from mmaptool.schema.picks import typed_as
 from mmaptool.schema.rows import Request, Value
 from mmaptool.store.checksum import checksum_bytes
 from mmaptool.store.compact import compact
@@ -86,7 +87,7 @@ class ArchiveReader(Reader):
         first_files = list(itertools.islice(self._list_files(self._archives), _FIRST_FILES))
         if first_files:
             kinds = {kind.noun for packed in first_files if (kind := _media_decoder(packed.suffix))}
-            if any(packed.suffix in typed_as("mask", self.options) for packed in first_files):
+            if any(packed.suffix in typed_as("mask", self.options.field) for packed in first_files):
                 kinds.add(ImageDecoder.noun)  # A mask may be an array.
             refuse_missing_media(kinds, self.options, self.among[0].path)
         layout = self._find_loose_layout(first_files)

@@ -29,7 +29,7 @@ from mmaptool.inputs.samples.picture import Size
 from mmaptool.inputs.samples.plain_png import plain_png_pixels
 from mmaptool.inputs.samples.rates import first_sound_sample
 from mmaptool.inputs.samples.resizing import Scaling, resized_ids, scaling_for, scaling_of, shrink_jpeg
-from mmaptool.schema.picks import mentioned
+from mmaptool.schema.picks import mentioned, typed_as
 from mmaptool.schema.rows import Request
 from mmaptool.shell import quoted
 from mmaptool.store.schema import FieldSpec
@@ -177,9 +177,7 @@ class ImageDecoder(Decoder):
         """
         picked = mentioned(self.options.field)
         takes_all = not picked or any("*" in name for name in picked)
-        masks, undecoded = (
-            mentioned([each for each in self.options.field if each.endswith(kind)]) for kind in (":mask", ":bytes")
-        )
+        masks, undecoded = typed_as("mask", self.options.field), typed_as("bytes", self.options.field)
         for name, encoded in images:
             if name in undecoded or not (takes_all or name in picked):
                 continue

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mmaptool.errors import UsageError, require
 from mmaptool.inputs.options import ReadOptions
-from mmaptool.schema.picks import mentioned
+from mmaptool.schema.picks import mentioned, stated_type
 from mmaptool.units import parse_dtype
 
 FLOAT32, INT16 = np.dtype("float32"), np.dtype("int16")
@@ -68,7 +68,7 @@ def _as_int16(block: NDArray[Any]) -> NDArray[Any]:
 
 def _is_asked_as_int16(name: str, options: ReadOptions) -> bool:
     """Return whether --field, or else the dataset of --append or --like, has a recording as 16-bit integers."""
-    as_int16 = [argument for argument in options.field if _ends_with_int16(argument)]
+    as_int16 = [argument for argument in options.field if _is_for_int16(argument)]
     if not any(fnmatch.fnmatchcase(name, pattern) for pattern in mentioned(as_int16)):
         return any((spec.name, spec.dtype) == (name, INT16) for spec in (options.model.fields if options.model else ()))
     if name in mentioned([argument for argument in options.field if argument not in as_int16]):
@@ -76,8 +76,7 @@ def _is_asked_as_int16(name: str, options: ReadOptions) -> bool:
     return True
 
 
-def _ends_with_int16(argument: str) -> bool:
-    _, colon, type_name = argument.rpartition(":")
+def _is_for_int16(argument: str) -> bool:
     with contextlib.suppress(UsageError):  # What follows a colon may be a kind such as `text`, or part of a name.
-        return bool(colon) and parse_dtype(type_name.strip()) == INT16
+        return parse_dtype(stated_type(argument)) == INT16
     return False

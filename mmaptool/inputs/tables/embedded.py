@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mmaptool.errors import InputError, UsageError
-from mmaptool.inputs.idle_options import refuse_missing_media, typed_as
+from mmaptool.inputs.idle_options import refuse_missing_media
 from mmaptool.inputs.reader import Block, Input, Piece, Sample, TableReader
 from mmaptool.inputs.samples.audio import AudioDecoder
 from mmaptool.inputs.samples.decoder import Decoder, Members
@@ -23,7 +23,7 @@ from mmaptool.inputs.samples.rates import rate_conventions
 from mmaptool.inputs.tables.columnar import FlatSchema
 from mmaptool.schema.cells import Cells, is_binary
 from mmaptool.schema.joining import row_memory
-from mmaptool.schema.picks import mentioned
+from mmaptool.schema.picks import mentioned, typed_as
 from mmaptool.schema.rows import Records, Request, TableRow
 from mmaptool.store.schema import FieldSpec
 
@@ -134,7 +134,7 @@ class EmbeddingReader(TableReader):
             decoder = next((each for each in decoders if any(map(each.knows, cells))), None)
             if decoder:
                 found[name] = _MediaColumn(source, decoder(self.options))
-            elif name in typed_as("jpeg", self.options):
+            elif name in typed_as("jpeg", self.options.field):
                 raise UsageError(f":jpeg is for images, and {name!r} in {item.path} holds none", "leave it out")
             elif name != source and not cells:
                 warnings.warn(
@@ -167,7 +167,11 @@ class EmbeddingReader(TableReader):
         """Return the kinds of media that the options ask to decode, should this plain column of bytes hold them."""
         options = self.options
         decoders: list[type[Decoder]] = []
-        if options.image_size or options.short_side or name in typed_as("mask", options) + typed_as("jpeg", options):
+        if (
+            options.image_size
+            or options.short_side
+            or name in typed_as("mask", options.field) + typed_as("jpeg", options.field)
+        ):
             decoders.append(ImageDecoder)
         if options.sample_rate or options.mono:
             decoders.append(AudioDecoder)

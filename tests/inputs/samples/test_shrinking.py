@@ -50,11 +50,12 @@ def test_a_jpeg_is_kept_unless_it_must_change(converted, tmp_path):
     assert {Image.open(io.BytesIO(row)).size for row in cropped} == {(12, 8)}
 
 
-def test_masks_follow_their_images(converted, tmp_path):
+@pytest.mark.parametrize("field", [["images:jpeg", "masks:mask"], ["images: JPEG", "masks: Mask "]])
+def test_masks_follow_their_images(converted, tmp_path, field):
     masks = [palette_mask(45, 75), palette_mask(30, 50)]
     files = {f"images/{row}.jpg": encoded(photo(45, 76 - row), "JPEG") for row in range(2)}
     files |= {f"masks/{row}.png": encoded(mask) for row, mask in enumerate(masks)}
-    ds = converted(put(tmp_path / "in", files), field=["images:jpeg", "masks:mask"], short_side=15)
+    ds = converted(put(tmp_path / "in", files), field=field, short_side=15)
     for row, mask in enumerate(masks):
         size = Image.open(io.BytesIO(ds["images"][row])).size
         assert size == (25, 15)
