@@ -18,6 +18,7 @@ _WITHOUT_A_MODEL = 10.0  # such a pass may be building a vocabulary, by which th
 _AROUND_OTHER_LOOPS = 12.0
 _ALL_REPEATS = 8.0  # shared among the later rounds of the loops around it
 _LEAST_REPEAT, _MOST_REPEAT = 0.3, 1.5
+_TO_CONFIRM_A_LEAK = 20.0  # for slow steps that each keep a little
 _MILESTONES = 5.0  # for the steps at one loop's milestones, in all its runs
 
 _MEASURED_STEPS = 8  # enough to tell growth from warming up
@@ -26,6 +27,7 @@ _SHORT = 8  # a loop of so few steps is part of one step, as in gradient accumul
 _STEPS_AT_A_MILESTONE = 3
 _UNKNOWN_REPEATS = 20
 _GROWTH, _NEW_GROWTH = 2**12, 2**15  # bytes in one period: at all, and beyond what is usual
+_CLEAR_RISE = 3 * 2**18  # in half of the measured steps. It is enough for the verdict to take a leak as certain.
 _SLOW_STEP = 0.05  # seconds, beside which reading the numbers costs nothing
 
 
@@ -68,6 +70,7 @@ class Pacer:
         self._written: dict[str, int] = {}  # to the counters, at the last skip
         self._memory_since_skip: list[int] = []
         self._memory_when_measured: deque[int] = deque(maxlen=_MEASURED_STEPS - 2)
+        self._malloc_when_measured: list[int] = []
 
     def should_hurry(self, ran: int, left: float, *, repeats: float, is_outer: bool, has_model: bool) -> bool:
         """Return whether this loop is too slow for `check` to run whole, and so must skip steps. Update its pace too.
@@ -99,6 +102,7 @@ class Pacer:
     def hurry(self, ran: int) -> None:
         """Note that from this step on, the loop is being measured so that it can skip."""
         self.is_hurried, self._hurried_at, self._memory_when_hurried = True, ran, memory.in_use()
+        self._malloc_when_measured = []
 
     def measure_again(self, ran: int) -> None:
         """Forget the loop's counters and pace, since its steps have changed from here on."""
@@ -113,6 +117,12 @@ class Pacer:
         if len(levels) <= _READINGS:
             return False
         return all(later > earlier + _GROWTH for earlier, later in itertools.pairwise(levels))
+
+    @property
+    def _may_be_leaking(self) -> bool:
+        """Return whether memory rose in the later half of the steps measured, but by too little to rule out warm-up."""
+        levels = self._malloc_when_measured[len(self._malloc_when_measured) // 2 :]
+        return _GROWTH * (len(levels) - 1) < levels[-1] - levels[0] < _CLEAR_RISE
 
     def read_numbers(self, ran: int) -> None:
         """Find which of the script's integers count this loop's steps, since skipping has to advance them.
@@ -140,7 +150,9 @@ class Pacer:
         assert self._first
         if self._last_asked is not None:
             return True
-        self._memory_when_measured.append(memory.in_use())
+        in_malloc, elsewhere = memory.allocated()
+        self._memory_when_measured.append(in_malloc + elsewhere)
+        self._malloc_when_measured.append(in_malloc)
         if ran <= self.site.longest_run:
             return False
         elapsed = self._clock.now() - self._first[0]
@@ -149,6 +161,8 @@ class Pacer:
             return ran >= _MEASURED_STEPS and elapsed > 4 * allowance
         if self.is_repeat or is_outer:
             return True
+        if self._may_be_leaking and elapsed < self._clock.allow(_TO_CONFIRM_A_LEAK):
+            return False
         periods = (ran - self._hurried_at) // self.site.period + 1
         has_enough_periods = periods >= _MEASURED_STEPS and elapsed > allowance / 2
         has_taken_too_long = periods > _READINGS and elapsed > 2 * allowance

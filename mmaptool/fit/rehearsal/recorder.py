@@ -95,14 +95,18 @@ class Recorder(Observer):
     def prepare(self, folder: Path) -> dict[str, str]:
         """Write the sitecustomize by which `check` gets into the user's unmodified script.
 
-        Return the PYTHONPATH for it.
+        Return the variables for the script's environment.
         """
         self._folder = folder
         if not self.has_site:
             return {}
         (folder / "site").mkdir()
         (folder / "site/sitecustomize.py").write_text(SITECUSTOMIZE.format(package=inside.__file__), "utf-8")
-        return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")]))}
+        return {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")])),
+            # On a busy machine, torch's threads would spin for one another, and few steps would be measured.
+            "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "passive"),
+        }
 
     def see(self, run: Run, event: dict[str, Any]) -> None:
         """Collect one event that the checked script or its supervisor sent, to build the measurement from.

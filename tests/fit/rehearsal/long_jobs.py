@@ -191,6 +191,14 @@ def keeps_now_and_then():
             snapshots.append(floats(8))
 
 
+def leaks_a_little_in_slow_steps():
+    kept = []
+    for _ in range(32_000):
+        step()
+        time.sleep(0.1)
+        kept.append(floats(1 / 32))
+
+
 def leaks_after_a_warm_up():
     outputs = []
     for count in range(5000):

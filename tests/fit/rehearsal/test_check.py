@@ -121,7 +121,7 @@ def test_its_output_and_its_own_sitecustomize_are_kept(two_loaders):
 
 @pytest.mark.slow
 def test_a_leak_is_carried_through_the_epochs_and_a_cache_to_its_end(tmp_path):
-    answer = check(tmp_path, "leaks_and_caches 500", "--memory", "1g", "--save", "saved.json", code=1)
+    answer = check(tmp_path, "leaks_and_caches 500", "--full", "--memory", "1g", "--save", "saved.json", code=1)
     leak = finding(answer, "KiB a sample of Leaky, and self.log grows too")
     assert (leak["verdict"], leak["needed"]) == ("fails", pytest.approx(500 * 4096 * 2100 + 460 * MiB, rel=0.05))
     assert leak["fixes"][0]["text"].startswith("keep no samples in self.log")
@@ -134,7 +134,7 @@ def test_a_leak_is_carried_through_the_epochs_and_a_cache_to_its_end(tmp_path):
 
 @pytest.mark.slow
 def test_a_subset_is_read_whole_and_a_draw_with_replacement_is_not(tmp_path):
-    answer = check(tmp_path, "samplers", "--memory", "8g", "--shm-size", "12m")
+    answer = check(tmp_path, "samplers", "--full", "--memory", "8g", "--shm-size", "12m")
     split, drawn = (each["coverage"] for each in answer["loaders"])
     assert (split, drawn) == (1, pytest.approx(1 - 1 / math.e, abs=0.12))
     doubt = finding(answer, "its sampler drew no more")

@@ -105,7 +105,7 @@ def test_an_array_in_ram_is_named_and_the_first_cure_works(rehearse):
     cured.write_text(
         (rehearse.scripts / "array_in_ram.py").read_text().replace('"x.npy")\n', '"x.npy", mmap_mode="r")\n')
     )
-    after = cli_json("check", "--memory", "768m", "--", sys.executable, cured, cwd=rehearse.folder)
+    after = cli_json("check", "--full", "--memory", "768m", "--", sys.executable, cured, cwd=rehearse.folder)
     assert after["peak"]["ram"] == pytest.approx(float(first.split()[-2]) * MiB, rel=0.1)
 
 
