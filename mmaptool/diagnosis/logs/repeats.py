@@ -8,7 +8,7 @@ import re
 from mmaptool.diagnosis.logs.wording import NOT_LETTERS
 from mmaptool.units import MiB
 
-_CR_TO_LF = bytes.maketrans(b"\r", b"\n")
+_ALIKE = bytes.maketrans(b"\r123456789", b"\n000000000")
 _NOT_LETTERS_OR_ENDS = NOT_LETTERS.replace(b"\r", b"")
 _MOST_BYTES = MiB  # of letters that are remembered
 _LONGEST_PAIR = 4000  # letters
@@ -18,9 +18,13 @@ _ID_STEPS = (1, 2, 4)  # An id has eight characters or more: one, and these furt
 
 
 class Repeats:
-    """Repeats remembers the letters of harmless pairs of neighbouring lines. Pairs keep a wrapped message whole."""
+    """Repeats remembers harmless pairs of neighbouring lines. Pairs keep a wrapped message whole.
 
-    def __init__(self) -> None:
+    Lines are alike if they have the same letters or, `by_outline`, also the same punctuation and counts of digits.
+    """
+
+    def __init__(self, *, by_outline: bool = False) -> None:
+        self._ignored = b"\0 " if by_outline else _NOT_LETTERS_OR_ENDS
         self._harmless: set[tuple[bytes, bytes]] = set()
         self._last: dict[tuple[bytes, bytes], int] = {}  # the new pairs, each with the number of a line that starts one
         self._bytes = self._new_pairs = 0
@@ -28,7 +32,7 @@ class Repeats:
     def new_lines(self, text: bytes) -> bytes:
         """Return one example of each pair of lines in some UTF-8 that is not known to be harmless."""
         steady = _without_ids(text) if self._new_pairs > _MANY_NEW else text
-        each_line = steady.translate(_CR_TO_LF, _NOT_LETTERS_OR_ENDS).split(b"\n")
+        each_line = steady.translate(_ALIKE, self._ignored).split(b"\n")
         letters = [*filter(None, each_line), b""]
         # Unlike `pairwise`, zip reuses its tuple, and this line takes much of the time of a whole search.
         is_known = bytes(map(self._harmless.__contains__, zip(letters, letters[1:], strict=False)))  # noqa: RUF007

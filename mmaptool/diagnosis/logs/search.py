@@ -59,20 +59,23 @@ class Match(NamedTuple):
 def search(blocks: Iterable[bytes], note_lines: Callable[[str], None] = lambda lines: None) -> Iterator[Match]:
     """Yield each known error message in a log, in order, as the evidence from which `explain` ranks causes.
 
-    A pattern is tried on a block of the log only if a short clue of it occurs there, so most blocks cost little.
+    A pattern is tried on a block of the log only if its clue and its outline occur there, so most blocks cost little.
     `note_lines` is shown an example of every kind of line, so that the log is read only once.
     """
-    before, line, repeats = b"", 1, Repeats()
+    before, line, repeats, outlines = b"", 1, Repeats(), Repeats(by_outline=True)
     clues = Clues({wording.clue for rule in RULES for wording in rule.wordings})
     for block, following in itertools.pairwise(itertools.chain(blocks, [b""])):
         after = following[:_MARGIN]
         new_lines = as_text(repeats.new_lines(block + after))
         note_lines(new_lines)
-        present = letters(without_prefixes(new_lines))
-        found = clues.found_in(present)
+        found = clues.found_in(letters(without_prefixes(new_lines)))
         if found:
             candidates = [(rule, wording) for rule in RULES for wording in rule.wordings if wording.clue in found]
-            yield from _Page(as_text(before), as_text(block), as_text(after), line).matches(candidates)
+            examples = "".join(without_prefixes(as_text(outlines.new_lines(block + after))).lower().split())
+            if any(wording.outline.search(examples) for _, wording in candidates):
+                yield from _Page(as_text(before), as_text(block), as_text(after), line).matches(candidates)
+            else:
+                outlines.note_harmless()
         else:
             repeats.note_harmless()
         before, line = block[-_MARGIN:], line + block.count(b"\n")

@@ -22,6 +22,7 @@ from mmaptool.findings import Code
 
 _BETWEEN_DIGITS = re.compile(r"(?<=\d)\s+(?=\d)")
 _SYMBOLS = dict.fromkeys(" _", r"[\W_]{0,4}?") | {"#": r"\d[\d ]{0,24}", "*": r".{0,200}?"}
+_TWO_ROWS = 24  # characters of a message, which are too few to be wrapped twice
 _GROUP = 4  # the bytes of an unsigned int
 NOT_LETTERS = bytes(byte for byte in range(128) if not chr(byte).isalpha() and byte != ord("\n"))
 
@@ -70,7 +71,18 @@ class Wording:
     @cached_property
     def clue(self) -> bytes:
         """Return a run of letters that every match contains, short enough to span at most two rows."""
-        return max(map(letters, self.text.split("*")), key=len)[:24]
+        return max(map(letters, self.text.split("*")), key=len)[:_TWO_ROWS]
+
+    @cached_property
+    def outline(self) -> re.Pattern[str]:
+        """Compile a regex that finds a short message with any digits, in text that has no white space at all.
+
+        For a longer one it matches anything. The clue of `[Error 8]` is in many a log, but its outline is in few.
+        """
+        body = self.text.strip("^$").lower()
+        if len(body) > _TWO_ROWS or "*" in body or "#" in body:
+            return re.compile("")
+        return re.compile("".join(r"\d" if char.isdigit() else _SYMBOLS.get(char) or re.escape(char) for char in body))
 
 
 class Clues:

@@ -70,6 +70,15 @@ def requests(path, megabytes):
     write_log(path, megabytes, line_at)
 
 
+@kept("errors-{}.log")
+def error_rates(path, megabytes):
+    def line_at(step, generator):
+        figures = f"loss={generator.random():.4f} top1_error={generator.random():.3f} skill={generator.random():.2f}"
+        return f"[rank{step % 8}]: {clock(step)} INFO step {step} {figures}\n"
+
+    write_log(path, megabytes, line_at)
+
+
 @kept("server-{}.log")
 def server(path, megabytes):
     def line_at(step, generator):
@@ -115,6 +124,7 @@ CASES = {
     "training": case("`explain`, MB of a training log", training, (1, 200), scales=True),
     "bars": case("`explain`, MB of progress bars", progress_bars, (1, 200)),
     "requests": case("`explain`, MB of lines with random ids", requests, (1, 200)),
+    "errors": case("`explain`, MB of lines with an error rate", error_rates, (1, 200)),
 }
 HELD_OUT = {
     "json": case("`explain`, MB of Docker's JSON log", docker_json, (1, 200)),

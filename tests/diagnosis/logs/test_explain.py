@@ -468,6 +468,9 @@ def test_shared_list_comes_first_only_for_a_worker_that_was_killed():
         ("status 0x00000000", "status 0xC0000017", "host-alloc-refused"),
         ("exit 137", "exited 137", "host-oom-kill"),
         ("done", SHM_WRITE, "shm-full"),
+        ("signal=0.5", "signal 9", "host-oom-kill"),
+        ("exit code 200", "exit code 137", "host-oom-kill"),
+        ("error=1.37", "] error 137", "host-oom-kill"),
     ],
 )
 def test_failure_among_lines_with_random_ids(harmless, failure, expected):
