@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,15 +16,11 @@ from mmaptool.cli.render import byte_progress, plain, print_fields, print_json, 
 from mmaptool.conversion.options import OPTIONS, OUTPUT, TOPICS, flag
 from mmaptool.errors import MmaptoolError
 from mmaptool.shell import quoted_path
-from mmaptool.units import format_count, format_size
 
 if TYPE_CHECKING:
-    from mmaptool.conversion.report import Account, Conversion, DiskRoom
-    from mmaptool.store.schema import FieldSpec
+    from mmaptool.conversion.report import Conversion
 
 _SKIPS_SHOWN = 5
-_FIELDS_SHOWN = 40
-_NAMES_SHOWN = 4
 _USUAL_GC_THRESHOLD = 700
 
 
@@ -118,78 +114,15 @@ def _warn_of_skips(result: Conversion) -> None:
 
 def _print(result: Conversion, *, is_like: bool) -> None:
     """Print the result of `convert` for a person: its size, its fields, any rows left out, and what to run next."""
-    verbs = {
-        "converted": "Wrote",
-        "appended": "Appended to",
-        "added": "Added fields to",
-        "unchanged": "Up to date:",
-        "rebuilt": "Rebuilt the manifest of",
-        "planned": "Would write",
-    }
-    about = "" if result.exact else "about "
-    size = f"{format_count(result.rows, 'row')}, {format_size(result.bytes)} in {format_count(result.shards, 'shard')}"
-    total = "now " if result.status == "appended" else about
-    print_styled(f"{verbs[result.status]} {result.output}: {total}{size}", "bold")
-    print_fields((spec.name, str(spec), _labels(spec)) for spec in result.fields[:_FIELDS_SHOWN])
-    if len(result.fields) > _FIELDS_SHOWN:
-        print(f"  and {len(result.fields) - _FIELDS_SHOWN:,} more fields; --json lists them all")
-    if result.splits:
-        print("Splits: " + ", ".join(f"{name} {about}{rows:,}" for name, rows in result.splits.items()))
-    for line in _account_lines(result.account) if result.account else ():
+    from mmaptool.display import conversion
+
+    print_styled(conversion.headline(result), "bold")
+    print_fields(conversion.field_rows(result))
+    for line in conversion.remarks(result):
         print(plain(line))
     has_codes = any(spec.categories for spec in result.fields)
     if has_codes and result.status == "converted" and not (result.splits or is_like):
         print(f"For the same codes in other data, such as a validation set: {shell_words('--like', result.output)}")
-    if result.disk:
-        _print_disk(result.disk, about)
-    elif result.status == "converted" and not result.splits and not result.output.lower().endswith(".bin"):
+    if result.status == "converted" and not result.splits and not result.output.lower().endswith(".bin"):
         plan = f"mmaptool plan {quoted_path(result.output)} --layout mmaptool --batch-size 256"
         print_styled(f"Next: {plan}", "dim")
-
-
-def _print_disk(disk: DiskRoom, about: str) -> None:
-    """Print whether the disk has room for the output of a dry run."""
-    verdict = "it fits"
-    if disk.needed > disk.free:
-        verdict = "it may not fit" if disk.fits else "it does not fit"
-    print(f"Disk: needs {about}{format_size(disk.needed)} of {format_size(disk.free)} free; {verdict}")
-
-
-def _account_lines(account: Account) -> Iterator[str]:
-    """Yield the lines after a conversion that say what was read, left out or filled in, so that no loss is unseen."""
-    rows = f"Read {format_count(account.rows_read, 'row')}, wrote {account.rows_written:,}"
-    if account.tokens is not None:
-        rows += f", with {format_count(account.tokens, 'token')}"
-    lost = {
-        "blank row": account.blank_rows,
-        "bad row": account.bad_rows,
-        "bad file": account.bad_files,
-        "unlabelled file": account.unlabelled_files,
-    }
-    left_out = ", ".join(format_count(count, noun) for noun, count in lost.items() if count)
-    yield f"{rows}; left out {left_out}" if left_out else rows
-    if account.columns_left_out:
-        yield f"Columns left out: {_some(account.columns_left_out)}"
-    if account.files_left_out:
-        yield f"Files left out: {_some(account.files_left_out)}"
-    for title, counts in (
-        ("Cells filled", account.cells_filled),
-        ("Unknown categories or ids", account.unknown_categories),
-        ("Rows truncated", account.rows_truncated),
-        ("NaN values", account.nan_values),
-        ("Infinite values", account.infinite_values),
-    ):
-        if counts:
-            yield f"{title}: {_some([f'{count:,} in {name}' for name, count in counts.items()])}"
-
-
-def _some(names: Sequence[str]) -> str:
-    """Join names with commas, leaving out the middle of a long list."""
-    return ", ".join(names if len(names) <= _NAMES_SHOWN else [*names[: _NAMES_SHOWN - 1], "...", names[-1]])
-
-
-def _labels(spec: FieldSpec) -> str:
-    """Return a few of a field's column or category names, to print beside its type after a conversion."""
-    if spec.columns:
-        return f"columns: {_some(spec.columns)}"
-    return f"categories: {_some(spec.categories)}" if spec.categories else ""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from typing_extensions import Unpack
 
@@ -30,6 +30,7 @@ from mmaptool.files.state import State, staged_bytes
 from mmaptool.inputs import splits
 from mmaptool.inputs.finding import splits_in
 from mmaptool.inputs.labelled import sort_by_tables
+from mmaptool.inputs.open_rows import OpenRows, files_beneath
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.source import Lessons
@@ -37,9 +38,6 @@ from mmaptool.shell import quoted
 from mmaptool.store.compact import compact
 from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in
 from mmaptool.units import format_size
-
-if TYPE_CHECKING:
-    from mmaptool.inputs.open_rows import OpenRows
 
 # The guesses that a work folder notes as given up, each with an empty file, so that a resumed run does not retry them.
 _GUESS_MARKS = {"may_guess": "types-surveyed", "may_guess_categories": "categories-surveyed"}
@@ -122,8 +120,7 @@ def _convert_inputs(
     inputs, writing = _with_splits(inputs, path, writing, running)
     target = _choose_target(path, writing, running)
     recipe = open_recipe(inputs, path, reading, writing, running)
-    viewed = [fs.join(folder, MANIFEST_NAME) for folder in reading.view.folders() if folder] if reading.view else []
-    target.refuse_clashes(viewed or recipe.intake.files())
+    target.refuse_clashes(files_beneath(reading.view) if reading.view else recipe.intake.files())
     recipe.refuse_altered_datasets()
     if running.dry_run:
         return _dry_run(recipe, target, progress)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from mmaptool.displayed import Displayed
 from mmaptool.store.schema import FieldSpec
 
 Outcome = Literal["converted", "appended", "added", "unchanged", "rebuilt", "planned"]
@@ -41,7 +42,7 @@ class DiskRoom:
 
 
 @dataclass(frozen=True)
-class Conversion:
+class Conversion(Displayed):
     """The output as it now stands or, after a dry run, as it would be. Only `to_dict()` is public."""
 
     status: Outcome

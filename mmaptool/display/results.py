@@ -1,9 +1,11 @@
-"""What `print` and a notebook show for a report, a host and a dataset. Each loads only its own wording."""
+"""What `print` and a notebook show for each kind of result. Each loads only its own wording."""
 
 from __future__ import annotations
 
+import html
 from typing import TYPE_CHECKING, cast
 
+from mmaptool.conversion.report import Conversion
 from mmaptool.display.table import plain
 from mmaptool.displayed import Displayed
 from mmaptool.machine.system.facts import Host
@@ -20,6 +22,10 @@ def summary_of(result: Displayed) -> str:
     """Return the few lines that `print` shows."""
     if isinstance(result, Dataset):
         lines = _dataset_lines(result)
+    elif isinstance(result, Conversion):
+        from mmaptool.display import conversion
+
+        lines = [conversion.headline(result), *_aligned(conversion.field_rows(result)), *conversion.remarks(result)]
     elif isinstance(result, Host):
         from mmaptool.display import host
 
@@ -38,10 +44,14 @@ def _dataset_lines(dataset: Dataset) -> list[str]:
         return [repr(dataset)]
     specs = [reader.spec for reader in storage.readers.values()]
     rows = field_rows(specs[:_FIELDS_PRINTED], {})
-    name_width, type_width = (max(len(row[column]) for row in rows) for column in (0, 1))
-    lines = [f"{format_count(len(dataset), 'row')} of {format_count(len(specs), 'field')}"]
-    lines += [f"  {name:{name_width}}  {kind:{type_width}}  {notes}".rstrip() for name, kind, notes in rows]
+    lines = [f"{format_count(len(dataset), 'row')} of {format_count(len(specs), 'field')}", *_aligned(rows)]
     return lines if len(rows) == len(specs) else [*lines, "  ..."]
+
+
+def _aligned(fields: list[tuple[str, str, str]]) -> list[str]:
+    """Return a line for each field's name, type and notes, in columns."""
+    name_width, type_width = (max(len(row[column]) for row in fields) for column in (0, 1))
+    return [f"  {name:{name_width}}  {kind:{type_width}}  {notes}".rstrip() for name, kind, notes in fields]
 
 
 def _verdict_lines(report: Report) -> list[str]:
@@ -62,6 +72,8 @@ def fragment_of(result: Displayed) -> str:
         from mmaptool.display.data_page import render_dataset
 
         return render_dataset(result)
+    if isinstance(result, Conversion):
+        return f"<pre>{html.escape(summary_of(result))}</pre>"
     if isinstance(result, Host):
         from mmaptool.display import host, pages
 

@@ -88,10 +88,8 @@ class DatasetReader(Reader):
         manifest = read_manifest(item.path)
         available = [spec.name for spec in manifest.fields]
         wanted = request.among(available)
-        files = [file for shard in manifest.shards for name in wanted for file in shard.files[name].values()]
         outline = _outline(item, [field for field in manifest.locate(item.path) if field.spec.name in wanted])
-        checksums = [(fs.join(item.path, file.path), file.bytes, file.xxh3_128) for file in files]
-        return outline._replace(names=available, checksums=checksums)
+        return outline._replace(names=available, checksums=checksums_of(item.path, manifest, wanted))
 
     def starts_part(self, piece: Piece, run: Sequence[Piece], run_bytes: int) -> bool:
         return True
@@ -108,6 +106,12 @@ class DatasetReader(Reader):
 
 
 READER = DatasetReader
+
+
+def checksums_of(folder: str, manifest: Manifest, names: Sequence[str]) -> list[tuple[str, int, str]]:
+    """Return the path, size and checksum of each file of these fields of a dataset."""
+    files = (file for shard in manifest.shards for name in names for file in shard.files[name].values())
+    return [(fs.join(folder, file.path), file.bytes, file.xxh3_128) for file in files]
 
 
 def has_unknown_code(manifest: Manifest) -> bool:

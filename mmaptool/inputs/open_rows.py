@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from mmaptool.files import fs
+from mmaptool.store.manifest import MANIFEST_NAME, is_dataset
 from mmaptool.store.schema import FieldSpec
 
 
@@ -32,3 +34,10 @@ class OpenRows(Protocol):
     def fingerprint(self) -> str: ...
 
     def folders(self) -> Sequence[str | None]: ...
+
+    def paths(self) -> Sequence[str]: ...
+
+
+def files_beneath(view: OpenRows) -> list[str]:
+    """Return the files that converting a view must not replace. A manifest stands for its dataset."""
+    return [fs.join(path, MANIFEST_NAME) if is_dataset(path) else path for path in view.paths()]

@@ -11,18 +11,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmaptool.inputs.dataset import DatasetReader, runs_of_rows
+from mmaptool.files import fs
+from mmaptool.inputs.dataset import DatasetReader, checksums_of, runs_of_rows
 from mmaptool.inputs.open_rows import OpenField, OpenRows
 from mmaptool.inputs.reader import PART_BYTES, Block, Format, Input, Outline, Piece
 from mmaptool.schema.rows import Records, Request, Typed
 from mmaptool.schema.widening import ColumnType
 from mmaptool.store.checksum import RunningChecksum
 from mmaptool.store.columns import Column, Ragged
+from mmaptool.store.integrity import check_manifest, refuse
+from mmaptool.store.manifest import is_dataset, read_manifest
 
 VIEW = "view"  # the format's name, and the recorded option that tells one view from another
 INPUT = Input("the view", Format(VIEW, "view"), 0)
 _ROWS_SAMPLED = 1024  # for the mean size of a row
 _ROWS_MEASURED_AT_ONCE = 2**16
+_MOST_VERIFIED = 10  # times the size of a view, or converting a few rows of a huge dataset would read all of it
 
 
 class ViewReader(DatasetReader):
@@ -73,7 +77,21 @@ class ViewReader(DatasetReader):
             Piece(item, int((stop - start) * row_bytes), stop - start, start, stop, tuple(wanted))
             for start, stop in itertools.pairwise(edges)
         ]
-        return Outline(pieces, {name: self._type_of(name) for name in wanted}, names=list(readers))
+        checksums = self._checksums_beneath(list(wanted), int(count * row_bytes))
+        return Outline(pieces, {name: self._type_of(name) for name in wanted}, 0, checksums, list(readers))
+
+    def _checksums_beneath(self, names: Sequence[str], view_bytes: int) -> list[tuple[str, int, str]]:
+        """Return the files to verify first, so that damage gets no fresh checksums. A cache verifies remote ones."""
+        checksums = []
+        for folder in dict.fromkeys(self._view.paths()):
+            if fs.storage_of(folder).is_local and is_dataset(folder):
+                refuse(check_manifest(folder))
+                manifest = read_manifest(folder)
+                stored = [spec.name for spec in manifest.fields]
+                # A view such as `packed` names its fields anew.
+                checksums += checksums_of(folder, manifest, names if set(names) <= set(stored) else stored)
+        is_affordable = sum(size for _, size, _ in checksums) <= max(_MOST_VERIFIED * view_bytes, PART_BYTES)
+        return checksums if is_affordable else []
 
     def _type_of(self, name: str) -> ColumnType:
         return ColumnType(self._view.readers[name].spec, INPUT.path)

@@ -173,6 +173,9 @@ class _Folder(Origin):
     def folders(self) -> list[str | None]:
         return [self.path]
 
+    def paths(self) -> list[str]:
+        return [self.path]
+
     def codings(self) -> Codings:
         return codings_of(self.path)
 
@@ -228,13 +231,16 @@ class _Files(Origin):
 
     def open(self) -> Readers:
         """Find and open the files again, as a DataLoader worker does. Raise if they have changed or are gone."""
-        paths = self.listing.paths(self.options)
+        paths = self.paths()
         if not paths:
             raise InputError(f"{self.listing} was removed after it was opened", REOPEN_HINT)
         return _find_files(paths, self.options).reopen(self.digest, self.listing)
 
+    def paths(self) -> list[str]:
+        return self.listing.paths(self.options)
+
     def codings(self) -> Codings:
-        return _codings_among(self.listing.paths(self.options))
+        return _codings_among(self.paths())
 
     def identify(self, readers: Readers) -> object:
         """Identify the files by a sample of their rows, so that a checkpoint can tell that it resumes on the same data.

@@ -38,6 +38,10 @@ class Origin(ABC):
         """Return the folder of each dataset that the rows come from, and None for rows that come from anything else."""
         return [folder for source in self.sources() for folder in source.folders()] or [None]
 
+    def paths(self) -> list[str]:
+        """Return the plain files and the datasets that the rows are read from."""
+        return [path for source in self.sources() for path in source.paths()]
+
     def codings(self) -> Codings:
         """Return how the ids of each field were coded, where that is recorded."""
         return {name: records for source in self.sources() for name, records in source.codings().items()}
@@ -95,6 +99,9 @@ class Storage:
 
     def folders(self) -> list[str | None]:
         return self._open_origin().folders()
+
+    def paths(self) -> list[str]:
+        return self._open_origin().paths()
 
     def codings(self) -> Codings:
         return {name: records for name, records in self._open_origin().codings().items() if name in self.readers}

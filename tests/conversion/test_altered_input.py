@@ -52,6 +52,15 @@ def test_so_are_its_shards_as_plain_files(dataset, source):
     assert alter_shard(dataset) in invoke("convert", source, "-o", "out", code=2).stderr
 
 
+@pytest.mark.parametrize("alter", [alter_shard, alter_manifest])
+@pytest.mark.parametrize("times_named", [1, 2])
+def test_so_is_a_view_of_it(dataset, alter, times_named):
+    cause = alter(dataset)
+    with pytest.raises(mmaptool.MmaptoolError) as refusal:
+        mmaptool.convert(mmaptool.open([dataset] * times_named).subset([3, 0, 2]), "out")
+    assert cause in str(refusal.value)
+
+
 def test_a_file_that_is_only_named_like_a_shard_is_not():
     invoke("convert", saved("20240101-0123456789ab.npy", [1]), "-o", "out")
 

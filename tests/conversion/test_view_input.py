@@ -93,3 +93,10 @@ def test_a_view_never_changes_the_dataset_that_it_reads(dataset, tmp_path, optio
     with refused("both an input and the output"):
         mmaptool.convert(dataset.subset([0, 1]), tmp_path / "all", **{option: True})
     assert_mixed_samples(read_dataset(tmp_path / "all"), range(200))
+
+
+def test_a_view_never_replaces_the_plain_file_that_it_reads(tmp_path):
+    path = saved(tmp_path / "a.npy", numbered(9))
+    with refused("both an input and the output"):
+        mmaptool.convert(mmaptool.open(path).subset([1]), path, force=True)
+    np.testing.assert_array_equal(np.load(path), numbered(9))

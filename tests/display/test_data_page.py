@@ -146,3 +146,11 @@ def test_unknown_ids_count_as_missing(tmp_path):
         tmp_path / "log.csv", tmp_path / "out", vocabulary={"item": tmp_path / "items.txt"}, unknown="last"
     )
     assert ["item", "unknown ids", "3 (75%)"] in inspected(tmp_path / "out", tmp_path).rows
+
+
+def test_a_conversion_prints_as_the_command_does(tmp_path):
+    (tmp_path / "a.csv").write_text("<b>x</b>,label\n1.5,cat\n2.5,dog\n")
+    printed = invoke("convert", tmp_path / "a.csv", "-o", tmp_path / "out").stdout
+    result = mmaptool.convert(tmp_path / "a.csv", tmp_path / "out", force=True)
+    assert "2 rows" in str(result) and printed.startswith(f"{result}\n")
+    assert "<b>x</b>" in Page(result._repr_html_()).text
