@@ -311,8 +311,8 @@ def _readings(argument: str) -> Iterator[tuple[str | None, str, str | None]]:
         yield None, body, type_name
     for body, type_name in bodies:
         name, equals, listed = body.partition("=")
-        if name and equals:
-            yield name, listed, type_name
+        if name.strip() and equals:
+            yield name.strip(), listed, type_name
 
 
 def _columns(option: str, listed: str, names: Sequence[str]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +16,7 @@ from mmaptool.reading import Indices
 from mmaptool.reading.dataset import Dataset
 from mmaptool.reading.decoding import read
 from mmaptool.reading.field import Field
-from mmaptool.reading.meanings import IGNORED, TOKEN_FIELDS, marks_tokens
+from mmaptool.reading.meanings import IGNORED, holds_tokens, marks_tokens
 from mmaptool.reading.readers import pad_rows
 from mmaptool.reading.rows import choose_rows, unbind
 from mmaptool.reading.sizing import tensor_dtype
@@ -113,17 +113,18 @@ def _pads_by_field(pad: float, fields: Mapping[str, Field]) -> dict[str, float]:
     return pads
 
 
-def _has_labels_of_tokens(fields: Collection[str]) -> bool:
-    return "labels" in fields and any(name in fields for name in TOKEN_FIELDS)
+def _has_labels_of_tokens(fields: Mapping[str, Field]) -> bool:
+    """Return whether a model's input comes with `labels`, and one or the other is tokens."""
+    return "labels" in fields and len(fields) > 1 and any(holds_tokens(each._reader.spec) for each in fields.values())
 
 
-def _name_masks(padded: Sequence[str], fields: Collection[str]) -> dict[str, str]:
+def _name_masks(padded: Sequence[str], fields: Mapping[str, Field]) -> dict[str, str]:
     """Return the name of the attention mask of each padded field that is a model's input.
 
     Loss masks, token types and labels only accompany such a field, so they get no mask of their own.
     """
     inputs = [name for name in padded if not marks_tokens(name)]
-    if _has_labels_of_tokens(inputs):
+    if _has_labels_of_tokens({name: fields[name] for name in inputs}):
         inputs.remove("labels")
     if not inputs:
         raise UsageError(

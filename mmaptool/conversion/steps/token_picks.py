@@ -89,7 +89,7 @@ def _fields_in(argument: str) -> list[tuple[str, list[str]]]:
             f"--field {argument} must name one column or a pair of columns",
             "write it like --field text:tokens, or --field pair=first,second:tokens",
         )
-    return [(name, columns)] if name else [(column, [column]) for column in columns]
+    return [(name.strip(), columns)] if name else [(column, [column]) for column in columns]
 
 
 def _refuse_repeats(names: Collection[str]) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ SKIP = "mend it, or leave out such conversations with --skip-bad"
 _VARIABLE = "chat_template_kwargs."  # TRL's record of variables for the template is read as a column for each
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _ROLES = ("system", "user", "assistant", "tool")
+_START_OF_MESSAGES = re.compile(r"""\[\s*\{\s*['"](?:role|content|from)['"]\s*:""")
 
 
 class Conversation(NamedTuple):
@@ -68,7 +71,9 @@ def _prompt_and_rest(name: str, cells: Sequence[str]) -> tuple[list[Message], li
         messages = _messages([*prompt, *_turns(cells[1], "assistant")])
         prompt, rest = messages[: len(prompt)], messages[len(prompt) :]
         # Many datasets, such as UltraFeedback, have a column for the prompt and yet repeat it in each conversation.
-        repeats_prompt = rest[0]["role"] != "assistant" and all(message in rest for message in prompt)
+        repeats_prompt = rest[0]["role"] != "assistant" and all(
+            _trimmed(each) in map(_trimmed, rest) for each in prompt
+        )
         return [] if repeats_prompt else prompt, rest
     value = _json_or_text(cells[0])
     messages = _messages(value) if isinstance(value, list) else []
@@ -79,6 +84,11 @@ def _prompt_and_rest(name: str, cells: Sequence[str]) -> tuple[list[Message], li
             f"if the prompt has its own column, give {both}; or {SKIP}",
         )
     return [], messages
+
+
+def _trimmed(message: Message) -> Message:
+    content = message.get("content")
+    return {**message, "content": content.strip()} if isinstance(content, str) else message
 
 
 def _count_shared(conversations: Sequence[Sequence[Message]]) -> int:
@@ -134,6 +144,10 @@ def _as_tool(function: Any) -> dict[str, Any]:
 def _json_or_text(cell: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
+    if _START_OF_MESSAGES.match(cell):  # pandas writes a list as Python does, and numpy leaves out the commas.
+        with contextlib.suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+            return ast.literal_eval(cell.replace("}\n {", "}, {"))
+        raise InputError(f"a cell starts like a list of messages, but cannot be read as one: {cell[:40]!r}", SKIP)
     return cell
 
 

@@ -223,8 +223,12 @@ def test_every_form_of_preferences_trains_only_on_the_completions(preferences):
         {"prompt": good[:3], "chosen": good[3:], "rejected": bad[3:]},
         {"prompt": good[:3], "chosen": "4", "rejected": "5"},
         {"prompt": "1", "chosen": good, "rejected": bad},
+        {"prompt": "1\n", "chosen": good, "rejected": bad},
+        {"prompt": "1", "chosen": str(good), "rejected": str(bad).replace("}, {", "}\n {")},  # pandas' and numpy's
     ):
         assert preferences([row], WITH_PROMPT) == expected
+    with pytest.raises(mmaptool.MmaptoolError, match="starts like a list of messages"):
+        preferences([{"prompt": "1", "chosen": str(good)[:-9], "rejected": "5"}], WITH_PROMPT)
     assert preferences([{"system": "0", "prompt": "1", "chosen": "2", "rejected": "3"}], WITH_PROMPT) == [
         f"<s>system:0</s><s>user:1</s><s>assistant:«{answer}<said></s>»" for answer in "23"
     ]
@@ -299,3 +303,15 @@ def test_preferences_are_those_of_trls_trainer(tmp_path, has_prompt):
         is_real = expected["attention_mask"][number].bool()
         assert rows_of(tmp_path / "out", name) == [expected["input_ids"][number][is_real].tolist()]
         assert rows_of(tmp_path / "out", f"{name}.loss_mask") == [expected["completion_mask"][number][is_real].tolist()]
+
+
+@pytest.mark.parametrize("name", ["input_ids", "article"])
+def test_the_loader_pads_labels_so_that_the_loss_ignores_it(tmp_path, name):
+    loader = pytest.importorskip("mmaptool.torch").loader
+    rows = [{"a": prose(words, 0), "b": prose(words, 1)} for words in (1, 9)]
+    model, field = save_json(tmp_path / "model.json", framed("$A")), [f"{name} = a:tokens", "labels=b:tokens"]
+    mmaptool.convert(save_lines(tmp_path / "a.jsonl", rows), tmp_path / "out", tokenizer=model, field=field)
+    [batch] = loader(mmaptool.open(tmp_path / "out"), 2, pad=0, attention_mask=True)
+    short, long = rows_of(tmp_path / "out", "labels")
+    assert list(batch) == [name, "labels", "attention_mask"]
+    assert batch["labels"].tolist() == [short + [-100] * (len(long) - len(short)), long]
