@@ -69,8 +69,9 @@ class Labels:
     def __init__(self, paths: Sequence[str], files: Sequence[str], own: Sequence[str], options: ReadOptions) -> None:
         """Match the rows of the tables at `paths` with `files`. `own` names the fields that files have already."""
         self._options = options
+        finder = FileFinder(files, exact=not options.labels)
         if len(paths) > 1:  # A split's table may have only its header, which does not show the column of file names.
-            paths = [path for path in paths if any(_first_cells(path, options).values())] or paths
+            paths = [path for path in paths if not _is_only_a_header(path, finder, options)] or paths
         self.checksums = [checksum_file(path) for path in paths]
         self._file_indexes = NameIndex(files)
         self._file_count = len(files)
@@ -81,7 +82,7 @@ class Labels:
         self._optional: set[str] = set()  # columns that are fields only on request, such as pandas' index
         self._columns: dict[str, None] = {}  # an ordered set
         # A skipped row is reported with the file of the row above it, and so just once, however the work is split.
-        self._skipped = compact(self._match(paths, FileFinder(files, exact=not options.labels)))
+        self._skipped = compact(self._match(paths, finder))
         self._skipped_below = NameIndex(str(above) for above, _ in self._skipped)
         self._field_names = self._name_fields(own)
         self.names = tuple(self._field_names.values())
@@ -245,14 +246,25 @@ def _side_by_side(rows: Sequence[TableRow]) -> TableRow:
     return TableRow(joined, 0, (), sum(row.memory for row in rows))
 
 
+def _is_only_a_header(path: str, finder: FileFinder, options: ReadOptions) -> bool:
+    """Return whether a table has no rows, and its first line names no file."""
+    columns, folder = _first_cells(path, options), fs.absolute(fs.parent(path))
+    return not any(columns.values()) and all(finder.find(name, folder)[0] == NO_FILE for name in columns)
+
+
 def _first_cells(path: str, options: ReadOptions) -> dict[str, list[str | None]]:
     """Return the first cells of each column of a table of labels, as text, to find the one that names the files."""
     names = next(
         (rows.names for rows in read_table(path, options, Request(frozenset(), sample=True)) if rows.names), ()
     )
-    blocks = read_table(path, options, Request(text=frozenset(names), sample=True))
-    rows = next((rows for rows in blocks if rows.count), None)
-    return {name: as_text(rows, name) if rows else [] for name in names}
+    faults: list[InputError] = []
+    for rows in read_table(path, options, Request(text=frozenset(names), sample=True)):
+        if rows.count:
+            return {name: as_text(rows, name) for name in names}
+        faults += rows.faults[:1]
+    if faults:  # No row could be read, as when a title was taken for the header.
+        raise faults[0]
+    return {name: [] for name in names}
 
 
 def _unmatched_error(where: str, cell: object, problem: int) -> InputError:

@@ -95,3 +95,18 @@ def test_pairs_and_a_folders_own_table_keep_only_what_is_labelled(converted, tmp
     ds = converted(folder, field=["images", "masks:mask", "n"], only_labelled=True)
     assert (shades(ds["images"]), ds["n"][:].tolist()) == ([0, 2], [8, 7])
     assert converted.report["account"]["unlabelled_files"] == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("Validation clips\npath,sentence\n1.wav,Yes\n3.wav,No\n", "dev.csv, line 2: expected 1 cell"),
+        ("path,sentence,notes\n1.wav,Yes\n3.wav,No\n", "dev.csv, line 2: expected 3 cells"),
+        ("1.wav,Yes\n", "dev.csv"),
+    ],
+)
+def test_a_table_whose_rows_cannot_be_read_is_not_passed_over(tmp_path, text, cause):
+    put(tmp_path, CLIPS | {"train.csv": "path,sentence\n0.wav,Well\n2.wav,Good\n", "dev.csv": text})
+    tables = [tmp_path / "train.csv", tmp_path / "dev.csv"]
+    with refused(cause):
+        mmaptool.convert(tmp_path / "clips", tmp_path / "out", labels=tables, split="auto", only_labelled=True)
