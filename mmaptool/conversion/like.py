@@ -10,7 +10,8 @@ from mmaptool.conversion.additions import model_for_fields, model_for_rows
 from mmaptool.conversion.options import WriteOptions
 from mmaptool.errors import MmaptoolError, UsageError
 from mmaptool.files import fs
-from mmaptool.inputs.dataset import has_unknown_code, meaning_in
+from mmaptool.inputs.dataset import coded_names, has_unknown_code, meaning_in
+from mmaptool.inputs.lineage import inherited_by
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
 from mmaptool.schema import Model, Precedent
@@ -53,6 +54,9 @@ def take_after(
     first = manifest.conversions[0] if manifest.conversions else {}
     recorded = first.get("options", {})
     made_with = {name: tuple(value) if isinstance(value, list) else value for name, value in recorded.items()}
+    has_raw_input = not all(item.error or item.format.reader.has_headers for item in inputs)
+    if has_raw_input:
+        made_with = _with_image_options(made_with, inherited_by(manifest))
 
     taken: dict[str, Any] = {"unknown": reading.unknown or "error"}
     if appended_to:
@@ -61,7 +65,7 @@ def take_after(
             _refuse_other_groups(path, made_with, reading, writing)
             taken["split_by"] = made_with["split_by"]
     # Arrays and datasets hold finished fields, which need nothing that made the model's of text or images.
-    if not all(item.error or item.format.reader.has_headers for item in inputs):
+    if has_raw_input:
         taken |= {name: made_with[name] for name in _INHERITED if name in made_with and not getattr(reading, name)}
         if "tokenizer" in made_with and not reading.tokenizer:
             from mmaptool.conversion.steps.encoder import options_to_tokenize_like
@@ -76,19 +80,21 @@ def take_after(
     return _with_codings(replace(reading, model=model, precedent=precedent, **taken), inputs, manifest)
 
 
+def _with_image_options(made_with: Mapping[str, Any], lineage: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of a model, with those that shaped its images if it is a copy of another dataset."""
+    options = {name: tuple(value) if isinstance(value, list) else value for name, value in lineage.items()}
+    jpegs = [f"{name}:jpeg" for name in options.pop("jpeg", ())]
+    return {**options, **made_with} | ({"field": (*made_with.get("field", ["*"]), *jpegs)} if jpegs else {})
+
+
 def _with_codings(reading: ReadOptions, inputs: Sequence[Input], manifest: Manifest) -> ReadOptions:
     """Return the options with the model's --vocabulary and --hash, beside any that the user gave.
 
-    Arrays and datasets are taken to hold finished codes, unless the model's ids came in the same format.
+    An input that records its own coding holds finished codes. Any other holds ids.
     """
-    formats = {item.format.name: item.format.reader.has_headers for item in inputs if not item.error}
-    earlier = [
-        conversion
-        for conversion in manifest.conversions
-        if conversion.get("read_as", {}).get("codings")
-        and any(name in conversion["options"]["input_formats"] or not is_array for name, is_array in formats.items())
-    ]
-    if not earlier:
+    earlier = [conversion for conversion in manifest.conversions if conversion.get("read_as", {}).get("codings")]
+    datasets = reading.view.paths() if reading.view else (item.path for item in inputs if item.format.name == "dataset")
+    if not earlier or any(coded_names(read_manifest(path)) for path in datasets if is_dataset(path)):
         return reading
     from mmaptool.conversion.codings import with_codings  # It loads pyarrow.
 

@@ -9,12 +9,13 @@ from mmaptool.conversion.recipe import Recipe
 from mmaptool.errors import UsageError
 from mmaptool.files import fs
 from mmaptool.files.fs import Stamp
+from mmaptool.inputs.lineage import lineage_of
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.splits import with_named_splits
 from mmaptool.shell import quoted
 from mmaptool.store.checksum import checksum_file
 from mmaptool.store.compact import checksum_of
-from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in, is_dataset
+from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in, is_dataset, read_manifest
 
 _CONVERT_AGAIN = "convert the input again with all the fields that you want, and with --force in place of --add"
 
@@ -57,8 +58,25 @@ def check_order(
     if are_same_files and checksum_of(map(str.encode, checksums)) != checksum_of(map(str.encode, sources())):
         cause = f"{path} was made from these files in another order, so the rows would not line up"
         raise UsageError(cause, "name the files in the order in which they were converted and appended")
-    if any(made["options"].get("shuffle") for made in manifest.conversions):
-        _check_against_shuffle(path, manifest, recipe, stamps, checksums, force=force)
+    view = recipe.reading.view
+    folders = [each for each in view.folders() if not each or fs.resolve(each) != fs.resolve(path)] if view else []
+    if not (stamps or folders):
+        return  # The input is the dataset itself.
+    if _is_shuffled(manifest):
+        _refuse_source_of_shuffle(path, manifest, recipe, folders, checksums)
+        shuffled: str | None = path
+    else:
+        others = [*filter(None, folders), *(item.path for item in recipe.inputs if item.format.name == "dataset")]
+        shuffled = next((each for each in others if _is_shuffled(read_manifest(each))), None)
+    if shuffled and not force:
+        raise UsageError(
+            f"{shuffled} is shuffled, so its rows would not line up with any in the order of the original files",
+            "compute the field from the dataset's own rows with --map, or add --force if the input follows their order",
+        )
+
+
+def _is_shuffled(manifest: Manifest) -> bool:
+    return "shuffle" in lineage_of(manifest)
 
 
 def _sum_of(checksums: Iterable[str]) -> int:
@@ -66,23 +84,14 @@ def _sum_of(checksums: Iterable[str]) -> int:
     return sum(int(checksum, 16) for checksum in checksums)
 
 
-def _check_against_shuffle(
-    path: str, manifest: Manifest, recipe: Recipe, stamps: Sequence[Stamp], checksums: Sequence[str], *, force: bool
+def _refuse_source_of_shuffle(
+    path: str, manifest: Manifest, recipe: Recipe, folders: Sequence[str | None], checksums: Sequence[str]
 ) -> None:
     """Raise for an input that the shuffle was made from. Of any other, only the user knows the order."""
-    view = recipe.reading.view
-    folders = [each for each in view.folders() if not each or fs.resolve(each) != fs.resolve(path)] if view else []
-    if not (stamps or folders):
-        return  # The input is the dataset itself.
     given = {*checksums[:1], *(checksum_file(fs.join(each, MANIFEST_NAME)) for each in folders if each)}
-    given |= {recipe.options["view"]} if view else set()
+    given |= {recipe.options["view"]} if recipe.reading.view else set()
     for made in manifest.conversions:
         sources = itertools.chain([made["options"].get("view")], (checksum for _, checksum in made["inputs"]))
         if made["options"].get("shuffle") and not given.isdisjoint(sources):
             cause = f"{path} holds the rows of this input in shuffled order, so they would not line up"
             raise UsageError(cause, _CONVERT_AGAIN)
-    if not force:
-        raise UsageError(
-            f"{path} is shuffled, so an input in the order of the original files would not line up with it",
-            "compute the field from the dataset's own rows with --map, or add --force if the input follows their order",
-        )

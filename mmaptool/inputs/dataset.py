@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mmaptool.errors import UsageError
 from mmaptool.files import fs
+from mmaptool.inputs.lineage import LINEAGE, lineage_of
 from mmaptool.inputs.reader import (
     BATCH_BYTES,
     JOB_MEMORY,
@@ -26,6 +27,7 @@ from mmaptool.inputs.reader import (
 )
 from mmaptool.inputs.source import Memory, Part, Source
 from mmaptool.schema import FULL_SCALE_OF
+from mmaptool.schema.coding import IDS_OF
 from mmaptool.schema.rows import Batch, Records, Request, Typed
 from mmaptool.schema.widening import ColumnType
 from mmaptool.store.columns import Column, Ragged, count_rows, offsets_of
@@ -66,8 +68,10 @@ class DatasetReader(Reader):
         return {_UNKNOWN_CODE: True} if inherits else {}
 
     def conventions(self, item: Input) -> dict[str, Any]:
-        """Pass on what the inputs' values mean, so that an append to their copy is held to it too."""
-        return {"meaning": self._meaning} if self._meaning else {}
+        """Pass on what the inputs' values mean and how they were made, so that their copy is held to it too."""
+        lineages = (lineage_of(read_manifest(folder)) for folder in reversed(self._folders()))
+        lineage = {name: value for each in lineages for name, value in each.items()}
+        return {key: value for key, value in {"meaning": self._meaning, LINEAGE: lineage}.items() if value}
 
     @cached_property
     def _meaning(self) -> dict[str, Any]:
@@ -88,8 +92,17 @@ class DatasetReader(Reader):
         manifest = read_manifest(item.path)
         available = [spec.name for spec in manifest.fields]
         wanted = request.among(available)
+        self._refuse_raw_ids(item.path, manifest, wanted)
         outline = _outline(item, [field for field in manifest.locate(item.path) if field.spec.name in wanted])
         return outline._replace(names=available, checksums=checksums_of(item.path, manifest, wanted))
+
+    def _refuse_raw_ids(self, folder: str, manifest: Manifest, wanted: Sequence[str]) -> None:
+        """Raise if a dataset has plain ids in a field where another input has their codes."""
+        names = (name for spec in manifest.fields if spec.name in wanted for name in spec.columns or [spec.name])
+        coded = coded_names(manifest)
+        for name in (name for name in names if IDS_OF + name in self._meaning and name not in coded):
+            cause = f"{name!r} of {folder} was not coded by --vocabulary or --hash, as that of another input was"
+            raise UsageError(cause, "convert it with --like that input first")
 
     def starts_part(self, piece: Piece, run: Sequence[Piece], run_bytes: int) -> bool:
         return True
@@ -134,6 +147,11 @@ def meaning_in(manifest: Manifest) -> dict[str, Any]:
     meaning = meaning_of(each.get("read_as", {}) for each in (*manifest.conversions, *manifest.additions))
     rescaled = {FULL_SCALE_OF + spec.name for spec in manifest.fields if spec.dtype.kind == "f"}
     return {subject: value for subject, value in meaning.items() if subject not in rescaled}
+
+
+def coded_names(manifest: Manifest) -> set[str]:
+    """Return the fields and columns of a dataset that --vocabulary or --hash has coded."""
+    return {subject.removeprefix(IDS_OF) for subject in meaning_in(manifest) if subject.startswith(IDS_OF)}
 
 
 def shard_source(stored: Sequence[StoredField], path: str = "the converted rows") -> Source:

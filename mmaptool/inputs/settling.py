@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmaptool.errors import InputError, MmaptoolError
+from mmaptool.inputs.dataset import meaning_of
 from mmaptool.inputs.intake import Intake
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import BATCH_BYTES, Block, Sample
@@ -27,7 +28,7 @@ from mmaptool.schema import Precedent
 from mmaptool.schema.assembly import Assembly, needs_cells
 from mmaptool.schema.choice import INT64, Choice, choose, is_safe_guess, only_widens
 from mmaptool.schema.evidence import Evidence, Profile, Questions
-from mmaptool.schema.groups import GROUP_FIELD, group_keys
+from mmaptool.schema.groups import GROUP_FIELD, group_keys, with_numbers_alike
 from mmaptool.schema.id_precedent import meaning_with_ids, refuse_other_codes
 from mmaptool.schema.inquiry import Inquiry, lacks_categories, profile_of
 from mmaptool.schema.picks import GROUP, UnknownColumnError, columns_of
@@ -327,9 +328,10 @@ def _source(columns: Columns, profile: Profile, *, is_guess: bool) -> Source:
     """
     inquiry, options = columns.inquiry, columns.intake.options
     choices = choose(inquiry.picks, profile, options)
+    conventions = _conventions(columns.intake, choices)
     if options.precedent:
         _check_time_zones(choices, profile, options.precedent)
-        refuse_other_codes(choices, options.precedent)
+        refuse_other_codes(choices, meaning_of([conventions]), options.precedent)
     if options.date_format or any(choice.spec.kind == "text" for choice in choices):
         from mmaptool.schema.surprises import warn_of_surprises
 
@@ -350,7 +352,7 @@ def _source(columns: Columns, profile: Profile, *, is_guess: bool) -> Source:
         parts=columns.parts,
         blocks=batches.blocks,
         memory=columns.memory._replace(base=columns.memory.base + category_memory),
-        conventions=_conventions(columns.intake, choices),
+        conventions=conventions,
         columns_left_out=inquiry.left_out,
     )
 
@@ -435,7 +437,8 @@ class _Batches:
         batch = join_batches([account, *batches])
         if GROUP not in batch.columns:
             return batch
-        keys = group_keys(batch.columns[GROUP], self.choices[-1].spec)
+        spec = self.choices[-1].spec
+        keys = group_keys(with_numbers_alike(batch.columns[GROUP], spec, self.reader.intake.options.precedent), spec)
         return replace(batch, columns={**batch.columns, GROUP: keys})
 
     def _assemble(self, records: Records) -> Batch:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -11,18 +12,48 @@ import xxhash
 from numpy.typing import NDArray
 
 from mmaptool.errors import UsageError
+from mmaptool.schema import Precedent
 from mmaptool.schema.picks import GROUP
 from mmaptool.store.columns import Column, Ragged
 from mmaptool.store.schema import FieldSpec
 
 GROUP_FIELD = FieldSpec(GROUP, dtype=np.dtype("<u8"))
+_WHOLE_WITH_POINT = re.compile(rb"(-?[0-9]+)[.,]0+")
+_FRACTION = re.compile(rb"-?[0-9]*\.[0-9]+(?:[eE][-+]?[0-9]+)?")
+
+
+def with_numbers_alike(column: Column, spec: FieldSpec, precedent: Precedent | None) -> Column:
+    """Return a column of text with each number in one spelling, since pandas writes 42 as 42.0 beside a gap.
+
+    Raise if that would move a value out of the split that it has in the dataset of an earlier release.
+    """
+    if not (isinstance(column, Ragged) and spec.kind == "text" and np.isin(column.values, list(b".,")).any()):
+        return column
+    texts = list(_texts(column))
+    respelled = {text: plain for text in dict.fromkeys(texts) if (plain := _plain_number(text)) != text}
+    if respelled and precedent and precedent.read_as is None:
+        text, plain = next(iter(respelled.items()))
+        cause = f"an earlier release made {precedent.path}, and kept {text.decode()} apart from {plain.decode()}"
+        raise UsageError(f"{cause} for --split-by", "convert all the data again")
+    return Ragged.from_bytes([respelled.get(text, text) for text in texts]) if respelled else column
+
+
+def _plain_number(text: bytes) -> bytes:
+    """Return a number as `group_keys` spells it, and any other text as it is."""
+    if whole := _WHOLE_WITH_POINT.fullmatch(text):  # It may have more digits than a float holds.
+        return whole[1]
+    return str(float(text)).removesuffix(".0").encode() if _FRACTION.fullmatch(text) else text
+
+
+def _texts(column: Ragged) -> Iterator[bytes]:
+    data = column.values.tobytes()
+    return (data[start:stop].strip() for start, stop in itertools.pairwise(column.offsets.tolist()))
 
 
 def group_keys(column: Column, spec: FieldSpec) -> NDArray[np.uint64]:
     """Return a hash of each value as text, so that 7 goes to the same split from any format or later append."""
     if isinstance(column, Ragged) and spec.kind in ("text", "bytes"):
-        data = column.values.tobytes()
-        return _hashes(data[start:stop].strip() for start, stop in itertools.pairwise(column.offsets.tolist()))
+        return _hashes(_texts(column))
     if isinstance(column, Ragged) or spec.shape:
         raise UsageError(f"--split-by needs one value in each row, and that column is {spec}", "name another")
     values, places = np.unique(column, return_inverse=True)

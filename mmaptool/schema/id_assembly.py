@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from mmaptool.errors import InputError
 from mmaptool.schema.cast import conform_column, flat_values
 from mmaptool.schema.cell_assembly import CellAssembly, shown
-from mmaptool.schema.cells import Cells, cells_of_column, is_text, nulls_of, strings
+from mmaptool.schema.cells import Cells, cells_of_column, is_text, matches, nulls_of, strings
 from mmaptool.schema.choice import Choice
 from mmaptool.schema.coding import NO_CODE, Coding
 from mmaptool.schema.hints import hint_for_gap, pasted
-from mmaptool.schema.id_cells import as_ids, lists_of_ids
+from mmaptool.schema.id_cells import ABBREVIATED, as_ids, lists_of_ids
 from mmaptool.schema.rows import FILLED, UNKNOWN, Typed
 from mmaptool.store.columns import Column, Ragged
 
@@ -63,6 +63,9 @@ class IdAssembly(CellAssembly):
             row = int(others.argmax())
             reason = f"expected a list like [1, 2], found {shown(cells, row)}"
             raise self._unfit(name, row, reason, hint_for_gap(str(cells.values[row])))
+        for row in np.flatnonzero(matches(cells.values, ABBREVIATED)).tolist():
+            cause = f"{self._place(name, row)}: the middle of the list is missing, where it has ..."
+            raise InputError(cause, "export the column as Python lists, or save the table as Parquet")
         return lists
 
     def _codes_of(self, name: str, cells: Cells, coding: Coding, choice: Choice) -> NDArray[Any]:

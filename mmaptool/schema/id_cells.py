@@ -34,6 +34,9 @@ _LIST = rf"^\s*\[\s*(?:(?:{_ITEM.pattern})\s*(?:,\s*)?)*\]\s*$"
 _SIMPLE_ITEM = r"""[^\[\],\s'"\\]+"""
 _SIMPLE_LIST = rf"""^\[(?:(?:'{_SIMPLE_ITEM}'|"{_SIMPLE_ITEM}")(?:,\s*|\s+|\]$))*\]?$"""
 _MISSING_ITEMS = ("None", "null", "nan", "NaN")  # in a list, and not in quotes
+_SEVERAL_ITEMS = rf"^\s*\[\s*(?:-?[0-9]+|{_QUOTED})(?:[,\s]+(?:-?[0-9]+|{_QUOTED}))+\s*\]\s*$"
+ABBREVIATED = r"""^\s*\[.*[0-9'],?\s+\.\.\.,?\s+[-0-9']"""  # as numpy prints over 1,000 items
+_BY_SAVETXT = r"^-?[0-9]\.[0-9]{18}e\+(?:0[0-9]|1[0-4])$"
 _BRACKETED_WORD = r"^\[[A-Za-z_]+\]$"  # such as [deleted] or [PAD], which is more likely an id than a list
 
 
@@ -49,7 +52,8 @@ def as_ids(cells: Cells) -> tuple[pa.Array, Mask]:
         return values, none
     if is_text(values.type) or is_binary(values.type):
         rows = bytes_of(values)
-        return without_point_zero(text_array(rows, rows.offsets[1:] == rows.offsets[:-1])), none
+        text = text_array(rows, rows.offsets[1:] == rows.offsets[:-1])
+        return without_point_zero(text, cells.notation.decimal if cells.notation else "."), none
     if pa.types.is_floating(values.type):  # pandas turns a column of integers into floats if it has a gap.
         floats = values_of(values)
         gaps = nulls_of(values) | np.isnan(floats)
@@ -58,10 +62,15 @@ def as_ids(cells: Cells) -> tuple[pa.Array, Mask]:
     return pa.nulls(len(values), pa.large_string()), ~nulls_of(values)
 
 
-def without_point_zero(ids: pa.Array) -> pa.Array:
-    """Return text with 42.0 as 42, since pandas writes whole numbers that way in a column that has a gap."""
-    if (bytes_of(ids).values == ord(".")).any() and compute().ends_with(ids, ".0").true_count:
-        return compute().replace_substring_regex(ids, r"^(-?[0-9]+)\.0$", r"\1")
+def without_point_zero(ids: pa.Array, decimal_mark: str = ".") -> pa.Array:
+    """Return text with 42.0 as 42. pandas writes whole numbers so in a column that has a gap, and np.savetxt always."""
+    if not (bytes_of(ids).values == ord(decimal_mark)).any():
+        return ids
+    if compute().match_substring(ids, "e+").true_count:
+        cells = zip(ids.to_pylist(), matches(ids, _BY_SAVETXT), strict=True)
+        ids = strings([str(float(cell)) if is_by_savetxt else cell for cell, is_by_savetxt in cells])
+    if compute().ends_with(ids, f"{decimal_mark}0").true_count:
+        return compute().replace_substring_regex(ids, rf"^(-?[0-9]+)[{decimal_mark}]0$", r"\1")
     return ids
 
 
@@ -72,7 +81,8 @@ def evidence_on_ids(cells: Cells, rows: int) -> Evidence:
         text = cells.values
         lists, starts_like_list = lists_of_ids(cells)[0], matches(text, r"^\s*\[")
         are_most = 2 * np.count_nonzero(starts_like_list) > np.count_nonzero(~_is_gap(text))
-        if are_most and (starts_like_list & ~matches(text, _BRACKETED_WORD)).any():
+        is_surely_one = matches(text, _SEVERAL_ITEMS).any()
+        if is_surely_one or (are_most and (starts_like_list & ~matches(text, _BRACKETED_WORD)).any()):
             cells = lists
     return Evidence(rows if has_ids else 0, lengths=tuple(map(extremes, cells.lengths)), refusal=cells.refusal)
 

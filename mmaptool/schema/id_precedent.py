@@ -9,6 +9,7 @@ from mmaptool.errors import UsageError
 from mmaptool.schema import Precedent
 from mmaptool.schema.choice import Choice
 from mmaptool.schema.coding import IDS_OF, Coding
+from mmaptool.schema.picks import GROUP
 
 _CONVERT_AGAIN = "convert all the data again"
 
@@ -26,18 +27,26 @@ def meaning_with_ids(meaning: Mapping[str, Any], choices: Sequence[Choice]) -> d
     return {**meaning, **{IDS_OF + name: coding.coder.record for name, coding in coded.items()}}
 
 
-def refuse_other_codes(choices: Sequence[Choice], precedent: Precedent) -> None:
-    """Raise if an id would get another code than it has in the existing dataset. No field's type would show that."""
+def refuse_other_codes(choices: Sequence[Choice], meaning: Mapping[str, Any], precedent: Precedent) -> None:
+    """Raise if an id would get another code than it has in the existing dataset. No field's type would show that.
+
+    `meaning` is that of the input, which says if it is a dataset that holds codes already.
+    """
     for choice in choices:
-        for name, coding in _codings(choice):
-            held = precedent.meaning.get(IDS_OF + name)
+        for (name, coding), column in zip(_codings(choice), choice.pick.columns, strict=True):
+            if name == GROUP:
+                continue
+            held, is_coded = precedent.meaning.get(IDS_OF + name), IDS_OF + column in meaning
             if coding:
                 _check_coding(name, coding, held, precedent)
-            elif held and not choice.types:  # Arrays, datasets and samples hold codes that are already made.
+            elif held and not is_coded:
                 cause = (
                     f"{name!r} of {precedent.path} was coded by {_described(held)}, and no option codes the input's ids"
                 )
                 raise UsageError(cause, "repeat the --vocabulary or --hash that the dataset was made with")
+            elif is_coded and not held:
+                cause = f"{column!r} of the input holds codes, and {precedent.path} has ids that were not coded"
+                raise UsageError(cause, "convert the files that have the raw ids")
 
 
 def _codings(choice: Choice) -> Iterator[tuple[str, Coding | None]]:

@@ -268,3 +268,14 @@ def test_a_folder_of_splits_is_appended_split_by_split(tmp_path, out):
             [0, 1, 4, 5, 6],
             [2, 3, 7],
         ]
+
+
+def test_a_shuffle_is_remembered_by_a_copy_and_counts_on_either_side(tmp_path, out):
+    ids = saved(tmp_path / "ids.npy", np.arange(20))
+    mmaptool.convert(ids, tmp_path / "shuffled", shuffle=True)
+    mmaptool.convert(tmp_path / "shuffled", tmp_path / "copy", dtype="int32")
+    with refused("copy is shuffled"):
+        mmaptool.convert(ids, tmp_path / "copy", add=True, field="more=data")
+    mmaptool.convert(ids, out)
+    with refused("copy is shuffled"):
+        mmaptool.convert(tmp_path / "copy", out, add=True, field="more=data")

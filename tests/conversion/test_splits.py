@@ -103,3 +103,12 @@ def test_an_archive_of_class_folders_is_shuffled_before_it_is_cut(tmp_path):
             image.new("RGB", (2, 2)).save(tmp_path / "in" / name / f"{number}.png")
     mmaptool.convert(shutil.make_archive("in", "zip", "in"), "out", split="train=0.5,val=0.5")
     assert [set(read_dataset(f"out/{name}")["label"]) for name in ("train", "val")] == [{0, 1}, {0, 1}]
+
+
+@pytest.mark.parametrize("spelling", ["{}.0", "{:.2f}", "{:.18e}"])
+def test_a_number_is_one_group_however_it_was_written(spelling):
+    save("a.csv", "user,day\n" + "".join(f"{user},1\n" for user in range(100)))
+    save("b.csv", "user,day\n" + "".join(f"{spelling.format(user)},2\n" for user in range(100)))
+    mmaptool.convert(["a.csv", "b.csv"], "out", split="train=0.5,val=0.5", split_by="user", field="user")
+    train, val = (set(column(name, "user")) for name in ("train", "val"))
+    assert train and val and train.isdisjoint(val)

@@ -12,6 +12,12 @@ from tests.inputs.samples.files import Image, encoded, png, put
 from tests.support import refused
 
 
+def save_as_earlier(path, manifest):
+    del manifest["conversions"][0]["read_as"], manifest["xxh3_128"]
+    body = json.dumps(manifest).removesuffix("}") + ",\n"
+    path.write_bytes(f'{body}"xxh3_128": "{xxhash.xxh3_128_hexdigest(body.encode())}"}}\n'.encode())
+
+
 @pytest.fixture
 def made_earlier(tmp_path):
     """Makes a dataset as a release would have that read `path` as this one reads `as_if`, and did not record how."""
@@ -22,11 +28,7 @@ def made_earlier(tmp_path):
             shutil.rmtree(tmp_path / "out", ignore_errors=True)
             mmaptool.convert(source, tmp_path / "out", **options)
             manifests.append(json.loads((tmp_path / "out/manifest.json").read_text()))
-        manifest = manifests[1] | {"conversions": manifests[0]["conversions"]}
-        del manifest["conversions"][0]["read_as"], manifest["xxh3_128"]
-        body = json.dumps(manifest).removesuffix("}") + ",\n"
-        seal = xxhash.xxh3_128_hexdigest(body.encode())
-        (tmp_path / "out/manifest.json").write_bytes(f'{body}"xxh3_128": "{seal}"}}\n'.encode())
+        save_as_earlier(tmp_path / "out/manifest.json", manifests[1] | {"conversions": manifests[0]["conversions"]})
         return tmp_path / "out"
 
     return make
@@ -54,3 +56,13 @@ def test_transparency_that_was_dropped(made_earlier, tmp_path):
     out = made_earlier(tmp_path / "clear.png", tmp_path / "black.png")
     mmaptool.convert(tmp_path / "clear.png", out, update=True)
     assert mmaptool.open(out)["image"][:].min() == 255
+
+
+def test_groups_that_went_by_their_spelling(tmp_path):
+    put(tmp_path, {f"{day}.csv": "user,day\n" + "".join(f"{user}.0,{day}\n" for user in range(20)) for day in (1, 2)})
+    options = {"split": "train=0.5,val=0.5", "split_by": "user"}
+    mmaptool.convert(tmp_path / "1.csv", tmp_path / "out", **options)
+    for path in tmp_path.glob("out/*/manifest.json"):
+        save_as_earlier(path, json.loads(path.read_text()))
+    with refused(r"kept 0\.0 apart from 0"):
+        mmaptool.convert(tmp_path / "2.csv", tmp_path / "out", append=True, **options)

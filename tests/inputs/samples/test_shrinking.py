@@ -103,3 +103,12 @@ def test_options_with_nothing_to_act_on_are_refused(converted, tmp_path):
     with refused(":jpeg is for images"):
         mmaptool.write(tmp_path / "written", [{"x": encoded(photo())}], field=["x:jpeg"])
     assert not (tmp_path / "written").exists()
+
+
+def test_an_append_to_a_copy_shrinks_and_encodes_as_the_original_did(tmp_path):
+    first, second = (put(tmp_path / name, {"1.png": encoded(photo(seed=len(name)))}) for name in ("a", "bb"))
+    mmaptool.convert(first, tmp_path / "0", field=["image:jpeg"], short_side=10, quality=50)
+    mmaptool.convert(tmp_path / "0", tmp_path / "1", shuffle=True)
+    mmaptool.convert(tmp_path / "1", tmp_path / "out")
+    mmaptool.convert(second, tmp_path / "out", append=True)
+    assert mmaptool.open(tmp_path / "out")["image"][1] == encoded(shrunk(photo(seed=2), 10), "JPEG", quality=50)

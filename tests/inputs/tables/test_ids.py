@@ -345,3 +345,36 @@ def test_a_url_without_its_column_keeps_its_secrets(tmp_path):
     with pytest.raises(MmaptoolError, match="needs a column") as raised:
         mmaptool.convert(tmp_path / "log.csv", tmp_path / "out", vocabulary="http://me:DUMMY@127.0.0.1:1/v?sig=DUMMY")
     assert "DUMMY" not in str(raised.value)
+
+
+def test_ids_are_coded_as_before_in_whatever_form_they_are_appended(tmp_path):
+    out, plain, coded = tmp_path / "out", tmp_path / "plain", tmp_path / "coded"
+    mmaptool.convert(save(tmp_path / "a.csv", user=[10, 20]), out, hash="user=1000")
+    np.savez(tmp_path / "b.npz", user=[30])
+    mmaptool.write(plain, [{"user": 40}, {"user": 50}])
+    mmaptool.convert(save(tmp_path / "c.csv", user=[60]), coded, like=out)
+    for more in (tmp_path / "b.npz", plain, mmaptool.open(plain).subset([1]), coded):
+        mmaptool.convert(more, out, append=True)
+    mmaptool.write(out, [{"user": 70}], append=True)
+    expected = [bucket(user, 1000) for user in (10, 20, 30, 40, 50, 50, 60, 70)]
+    assert mmaptool.open(out)["user"][:].tolist() == expected
+    with pytest.raises(MmaptoolError, match="was not coded"):
+        mmaptool.convert([coded, plain], tmp_path / "merged")
+    with pytest.raises(MmaptoolError, match="holds codes"):
+        mmaptool.convert(coded, plain, append=True)
+
+
+@pytest.mark.parametrize("text", ["user,x\n4.200000000000000000e+01,1\n", "user;x\n42,0;1,5\n"])
+def test_a_whole_number_is_one_id_however_it_was_written(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    mmaptool.convert(tmp_path / "a.csv", tmp_path / "out", hash="user=1000")
+    assert mmaptool.open(tmp_path / "out")["user"][0] == bucket(42, 1000)
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [(["[1, 2]", "3", "2", "1"], "expected a list"), ([str(np.arange(1500)), "[1 2]"], "the middle of the list")],
+)
+def test_a_list_is_never_hashed_as_something_else(tmp_path, cells, cause):
+    with pytest.raises(MmaptoolError, match=cause):
+        mmaptool.convert(save(tmp_path / "a.csv", items=cells, y=[1] * len(cells)), tmp_path / "out", hash="items=99")
