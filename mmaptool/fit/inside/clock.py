@@ -21,7 +21,7 @@ class Clock:
         """Set the time that `check` allows the script: `seconds` from its first batch, up to `hard_deadline`."""
         self._seconds, self._hard_deadline = seconds, hard_deadline
         self._started: float | None = None
-        self._slowness = 1.0
+        self.slowness = 1.0  # the seconds of the slowest training step, if that is over one
         self.skipped = 0.0  # seconds that the skipped steps would have taken
         self.ours = 0.0  # seconds spent on surveys, which are no part of any loop's pace
 
@@ -30,7 +30,7 @@ class Clock:
         """Return the time by which the rehearsal must end."""
         if self._started is None:
             return self._hard_deadline
-        return min(self._started + self._seconds * self._slowness, self._hard_deadline)
+        return min(self._started + self._seconds * self.slowness, self._hard_deadline)
 
     def start(self) -> None:
         """Start the clock unless it is running, and tell the supervisor the deadline."""
@@ -40,8 +40,8 @@ class Clock:
 
     def note_step(self, seconds: float) -> None:
         """Put the deadline back if a training step that took so long is the slowest yet."""
-        if seconds > 1.1 * self._slowness:
-            self._slowness = seconds
+        if seconds > 1.1 * self.slowness:
+            self.slowness = seconds
             child.emit(deadline=self.deadline)
 
     def now(self) -> float:

@@ -187,7 +187,7 @@ class Loops:
         if not pacer.is_hurried or pacer.has_given_up:
             return
         periods: float = 0
-        if pacer.has_seen_enough(loop.ran, is_outer=loop.is_outer):
+        if pacer.has_seen_enough(loop.ran, left, is_outer=loop.is_outer):
             periods = pacer.periods_to_skip(loop.ran, loop.ran + loop.skipped, left)
         periods = agree(question, _NO_END if math.isinf(periods) else int(periods))
         if periods == _NO_END:

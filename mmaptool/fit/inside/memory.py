@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from . import child
+from .small_objects import SmallObjects
 
 DETAILED = sys.platform == "linux"
 _SIZE = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
@@ -151,10 +152,19 @@ def _malloc_counts() -> Any:
     return _MallocCounts()
 
 
+@functools.cache
+def _small_objects() -> SmallObjects:
+    return SmallObjects(_libc())
+
+
 def allocated() -> tuple[int, int]:
-    """Return the bytes that malloc has handed out, and those outside malloc. Freed memory is in neither."""
+    """Return the bytes that malloc and Python have handed out, which is exact, and the rest, which goes by pages.
+
+    What malloc keeps of freed memory is in neither.
+    """
     counts = _malloc_counts()
-    return counts.used + counts.mapped, anonymous() - counts.heap - counts.mapped
+    objects = _small_objects().in_use() if counts.heap else 0
+    return counts.used + counts.mapped + objects, anonymous() - counts.heap - counts.mapped - objects
 
 
 def in_use() -> int:

@@ -126,7 +126,7 @@ class Meter:
         if time.time() > self._counted_at + _COUNTING_INTERVAL or not round_of_loop or not round_of_loop.left:
             self._counts, self._counted_at = (memory.descriptors(), memory.mappings()), time.time()
         descriptors, mappings = self._counts
-        in_malloc, elsewhere = memory.allocated()
+        handed_out, elsewhere = memory.allocated()
         return Stretch(
             work=self.work,
             loader=self.reading,
@@ -135,7 +135,7 @@ class Meter:
             rest=rest - self.of_datasets,
             forward=self._forward,
             spike=self._spike,
-            in_malloc=in_malloc - self.of_datasets,
+            handed_out=handed_out - self.of_datasets,
             elsewhere=elsewhere,
             shared=max(status.get("RssShmem", 0) - batches.mapped_bytes(), 0),
             writable=status.get("VmData", rest) + peak - rest,

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from . import counters, memory
 from .schedules import Probe, Schedule, Test
 
+MATTERS = 2**26  # bytes that a leak comes to in the whole job
 _KEEPS = 2**20  # bytes; a recurring step that leaves this much behind is visited again
+_NOISE = 2**15  # So is one that leaves more than this, if it comes so often that this matters.
 _MOST_VISITS = 5
 
 
@@ -18,17 +20,18 @@ class Recurring:
     """A Recurring is something that is done every so many periods. `kept` has the bytes that each visit left behind."""
 
     periods: float
+    least: float  # that a visit must keep to count
     kept: list[int] = field(default_factory=list)
 
     @property
     def is_known(self) -> bool:
         """Return whether it needs no more visits: the last one kept little, or there have been enough."""
-        return bool(self.kept) and (self.kept[-1] < _KEEPS or len(self.kept) >= _MOST_VISITS)
+        return bool(self.kept) and (self.kept[-1] < self.least or len(self.kept) >= _MOST_VISITS)
 
     @property
     def leaks(self) -> bool:
         """Return whether it still kept memory at the last of many visits."""
-        return len(self.kept) >= _MOST_VISITS and self.kept[-1] >= _KEEPS
+        return len(self.kept) >= _MOST_VISITS and self.kept[-1] >= self.least
 
 
 Visits = dict[Test, Recurring]
@@ -40,9 +43,10 @@ class Milestones:
     def __init__(self, visits: Visits) -> None:
         self._visits = visits
         self._due: dict[Test, int] = {}
-        self._before: dict[Test, int] = {}  # the memory in use as each visit began
+        self._before: dict[Test, tuple[int, int]] = {}  # the memory that was allocated as each visit began
         self._schedule: Schedule | None = None
         self._probed_at = 0
+        self.periods_to_come = 1.0
 
     def probe(self, numbers: Mapping[str, counters.Number], rates: Mapping[str, int], position: int) -> None:
         """Replace the script's step counters, for one period, with ints that record tests such as `step % 500`.
@@ -70,7 +74,8 @@ class Milestones:
         for test, (periods, every) in schedule.due.items():
             is_recurring = test.modulus > 0
             if is_recurring:
-                recurring = self._visits.setdefault(test, Recurring(every))
+                least = min(max(MATTERS * every / max(self.periods_to_come, 1), _NOISE), _KEEPS)
+                recurring = self._visits.setdefault(test, Recurring(every, least))
                 if recurring.is_known:
                     continue
             if not is_recurring or every > 2:  # what comes in every other step has been seen
@@ -85,7 +90,7 @@ class Milestones:
         """
         for test, due in list(self._due.items()):
             if due - 1 <= position <= due:
-                self._before.setdefault(test, memory.in_use())
+                self._before.setdefault(test, memory.allocated())
             elif position > due:
                 self._complete(test, due)
         return min((max(due - 1 - position, 0) for due in self._due.values()), default=math.inf)
@@ -99,6 +104,13 @@ class Milestones:
         before, recurring = self._before.pop(test, None), self._visits.get(test)
         if recurring:
             if before is not None:
-                recurring.kept.append(memory.in_use() - before)
+                recurring.kept.append(_kept_since(before))
             if not recurring.is_known:
                 self._due[test] = due + max(round(recurring.periods), 1)
+
+
+def _kept_since(before: tuple[int, int]) -> int:
+    """Return the bytes that have been allocated since then. What is counted by pages is too coarse for a small rise."""
+    now = memory.allocated()
+    in_all = sum(now) - sum(before)
+    return in_all if in_all >= _KEEPS else now[0] - before[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import math
 from collections import deque
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from . import counters, memory
 from .clock import Clock
 from .holdings import holdings
-from .milestones import Milestones, Visits
+from .milestones import MATTERS, Milestones, Visits
 
 # Seconds that a loop may take and still run whole.
 _FIRST_TIME = 4.0
@@ -18,7 +19,7 @@ _WITHOUT_A_MODEL = 10.0  # such a pass may be building a vocabulary, by which th
 _AROUND_OTHER_LOOPS = 12.0
 _ALL_REPEATS = 8.0  # shared among the later rounds of the loops around it
 _LEAST_REPEAT, _MOST_REPEAT = 0.3, 1.5
-_TO_CONFIRM_A_LEAK = 20.0  # for slow steps that each keep a little
+_TO_CONFIRM_A_LEAK = 20.0  # for slow steps that each keep a little; more if a step takes over a second
 _MILESTONES = 5.0  # for the steps at one loop's milestones, in all its runs
 
 _MEASURED_STEPS = 8  # enough to tell growth from warming up
@@ -28,6 +29,7 @@ _STEPS_AT_A_MILESTONE = 3
 _UNKNOWN_REPEATS = 20
 _GROWTH, _NEW_GROWTH = 2**12, 2**15  # bytes in one period: at all, and beyond what is usual
 _CLEAR_RISE = 3 * 2**18  # in half of the measured steps. It is enough for the verdict to take a leak as certain.
+_LEAST_LEAK = 512  # bytes in one period; Python's own caches take nearly so much in the first steps
 _SLOW_STEP = 0.05  # seconds, beside which reading the numbers costs nothing
 
 
@@ -65,12 +67,13 @@ class Pacer:
         self.milestones = Milestones(site.visits)
         self._first: tuple[float, int] | None = None  # the time and the steps run, when it was first asked
         self._hurried_at = self._memory_when_hurried = 0
+        self._repeats = 1.0  # of the loops around it
         self._readings: list[tuple[int, dict[str, int]]] = []
         self._last_asked: float | None = None  # when `periods_to_skip` was last called
         self._written: dict[str, int] = {}  # to the counters, at the last skip
         self._memory_since_skip: list[int] = []
         self._memory_when_measured: deque[int] = deque(maxlen=_MEASURED_STEPS - 2)
-        self._malloc_when_measured: list[int] = []
+        self._handed_out_when_measured = array.array("q")  # A list's own numbers would look like a leak.
 
     def should_hurry(self, ran: int, left: float, *, repeats: float, is_outer: bool, has_model: bool) -> bool:
         """Return whether this loop is too slow for `check` to run whole, and so must skip steps. Update its pace too.
@@ -78,6 +81,7 @@ class Pacer:
         `ran` steps are done, `left` are to come, and the loops around this one will go round `repeats` more times.
         """
         self._first = self._first or (self._clock.now(), ran)
+        self._repeats = _UNKNOWN_REPEATS if math.isinf(repeats) else max(repeats, 1)
         first_time, first_ran = self._first
         elapsed, timed = self._clock.now() - first_time, ran - first_ran
         if timed:
@@ -85,15 +89,15 @@ class Pacer:
         if ran + left <= _SHORT and not is_outer:
             return False
         whole = 2 * elapsed if math.isinf(left) else elapsed + left * self.site.pace
-        return whole > self._allowance(repeats, is_outer=is_outer, has_model=has_model)
+        return whole > self._allowance(is_outer=is_outer, has_model=has_model)
 
-    def _allowance(self, repeats: float, *, is_outer: bool, has_model: bool) -> float:
+    def _allowance(self, *, is_outer: bool, has_model: bool) -> float:
         """Return the seconds that a loop may take before `check` starts to skip its steps.
 
         A loop that was measured before gets little. One around other loops, or with no model in it, gets more.
         """
         if self.is_repeat:
-            share = _ALL_REPEATS / (_UNKNOWN_REPEATS if math.isinf(repeats) else max(repeats, 1))
+            share = _ALL_REPEATS / self._repeats
             return self._clock.allow(min(max(share, _LEAST_REPEAT), _MOST_REPEAT))
         if is_outer:
             return self._clock.allow(_AROUND_OTHER_LOOPS)
@@ -102,7 +106,7 @@ class Pacer:
     def hurry(self, ran: int) -> None:
         """Note that from this step on, the loop is being measured so that it can skip."""
         self.is_hurried, self._hurried_at, self._memory_when_hurried = True, ran, memory.in_use()
-        self._malloc_when_measured = []
+        del self._handed_out_when_measured[:]
 
     def measure_again(self, ran: int) -> None:
         """Forget the loop's counters and pace, since its steps have changed from here on."""
@@ -118,11 +122,15 @@ class Pacer:
             return False
         return all(later > earlier + _GROWTH for earlier, later in itertools.pairwise(levels))
 
-    @property
-    def _may_be_leaking(self) -> bool:
-        """Return whether memory rose in the later half of the steps measured, but by too little to rule out warm-up."""
-        levels = self._malloc_when_measured[len(self._malloc_when_measured) // 2 :]
-        return _GROWTH * (len(levels) - 1) < levels[-1] - levels[0] < _CLEAR_RISE
+    def _may_be_leaking(self, left: float) -> bool:
+        """Return whether memory rose of late at a rate that would matter, but by too little to rule out a warm-up."""
+        levels = self._handed_out_when_measured[len(self._handed_out_when_measured) // 2 :]
+        rise, periods = levels[-1] - levels[0], max(len(levels) - 1, 1)
+        return _LEAST_LEAK * periods < rise < _CLEAR_RISE and rise / periods * self._periods_to_come(left) > MATTERS
+
+    def _periods_to_come(self, left: float) -> float:
+        """Return about how many periods the loop has before it, in this run with `left` steps and in all later ones."""
+        return left / self.site.period * self._repeats
 
     def read_numbers(self, ran: int) -> None:
         """Find which of the script's integers count this loop's steps, since skipping has to advance them.
@@ -145,24 +153,27 @@ class Pacer:
             site.constants = {path: newest[path] for path, rise in later.items() if not rise and not earlier.get(path)}
             self._readings = []
 
-    def has_seen_enough(self, ran: int, *, is_outer: bool) -> bool:
+    def has_seen_enough(self, ran: int, left: float, *, is_outer: bool) -> bool:
         """Return whether enough steps of a slow loop have really run to tell its growth, so that skipping can start."""
         assert self._first
         if self._last_asked is not None:
             return True
-        in_malloc, elsewhere = memory.allocated()
-        self._memory_when_measured.append(in_malloc + elsewhere)
-        self._malloc_when_measured.append(in_malloc)
+        handed_out, elsewhere = memory.allocated()
+        self._memory_when_measured.append(handed_out + elsewhere)
+        self._handed_out_when_measured.append(handed_out)
         if ran <= self.site.longest_run:
             return False
         elapsed = self._clock.now() - self._first[0]
         allowance = self._clock.allow(_AROUND_OTHER_LOOPS if is_outer else _FIRST_TIME)
         if self.site.rates is None:
             return ran >= _MEASURED_STEPS and elapsed > 4 * allowance
-        if self.is_repeat or is_outer:
+        if self.is_repeat:
             return True
-        if self._may_be_leaking and elapsed < self._clock.allow(_TO_CONFIRM_A_LEAK):
+        patience = _TO_CONFIRM_A_LEAK * self._clock.slowness + (_AROUND_OTHER_LOOPS if is_outer else 0)
+        if self._may_be_leaking(left) and elapsed < self._clock.allow(patience):
             return False
+        if is_outer:
+            return True
         periods = (ran - self._hurried_at) // self.site.period + 1
         has_enough_periods = periods >= _MEASURED_STEPS and elapsed > allowance / 2
         has_taken_too_long = periods > _READINGS and elapsed > 2 * allowance
@@ -183,6 +194,7 @@ class Pacer:
             # A variable that is set anew in each step, from something out of reach, cannot be moved on.
             undone = {path for path, value in self._written.items() if path in numbers and numbers[path].value < value}
             site.rates = {path: rate for path, rate in site.rates.items() if path not in undone}
+        self.milestones.periods_to_come = self._periods_to_come(left)
         has_probed = self.milestones.stop_probing(numbers, site.rates or {})
         periods = math.inf if math.isinf(left) else max(left - 1, 0) // site.period
         affordable = time_left / max(site.pace * site.period * _STEPS_AT_A_MILESTONE, 1e-6)

@@ -45,6 +45,7 @@ class Reading:
     tables: int
     descriptors: int
     mappings: int
+    handed_out: int = 0  # by malloc and Python, which shows growth before it takes any new page
 
 
 @dataclass
@@ -192,8 +193,8 @@ class Stretch:
     rest: int  # at its end
     forward: int = 0  # what it had taken when a backward pass began
     spike: int = 0  # the greatest rise while no model was running, near the end of a loop
-    in_malloc: int = 0  # what malloc has handed out
-    elsewhere: int = 0  # what it has outside malloc
+    handed_out: int = 0  # by malloc, and by Python for its small objects
+    elsewhere: int = 0  # the rest of what it has, except what malloc keeps
     shared: int = 0
     writable: int = 0
     address_space: int = 0

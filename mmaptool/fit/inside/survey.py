@@ -18,7 +18,7 @@ from .batches import Parcel
 from .clock import local_ranks
 from .holdings import holdings
 from .order import Order, spread
-from .records import Holding, HoldingKind, LoaderSurvey
+from .records import Holding, HoldingKind, LoaderSurvey, Reading
 from .worker import Worker, WorkerError, WorkerInputs, source_of
 
 MiB = 2**20
@@ -233,8 +233,7 @@ class Surveyor:
 
     def _growth(self) -> int:
         """Return the bytes that the worker has grown by since its first batch."""
-        readings = self.survey.readings
-        return readings[-1].anonymous - readings[1].anonymous
+        return _rise(self.survey.readings[1], self.survey.readings[-1])
 
     def _has_seen_enough(self, began: float, deadline: float) -> bool:
         """Return whether to stop measuring a loader early, to spare this machine's memory or the user's time.
@@ -259,11 +258,11 @@ class Surveyor:
         """Tell a leak from a cache, if the worker has grown: only a leak grows when the same batches are read again."""
         survey = self.survey
         if self._growth() > MiB and time.time() < self._budget.deadline:
-            before = self._worker.ask("reading").anonymous
+            before = self._worker.ask("reading")
             count = len(self._sizes) // 8 + 2
             positions = list(self._sizes)[-count:][:4096]
             answer = self._measure(order, positions, is_new=False)
-            rate = (answer["reading"].anonymous - before) / max(answer["samples"], 1)
+            rate = _rise(before, answer["reading"]) / max(answer["samples"], 1)
             survey.grows_again = rate > self._growth() / survey.samples_read / 4
 
     def _read_neighbours(self, order: Order) -> None:
@@ -347,6 +346,11 @@ class Surveyor:
         survey.busy = max(survey.making - largest.in_tensors, 0)
         most = max(each.took for each in self._efforts)
         survey.spike = max(most - holes - int(_FRAGMENTATION * survey.making), 0)
+
+
+def _rise(earlier: Reading, later: Reading) -> int:
+    """Return how much a worker has grown. At first it only fills pages that it has already."""
+    return max(later.anonymous - earlier.anonymous, later.handed_out - earlier.handed_out)
 
 
 def _heads_for_full_collection(before: dict[str, Any], after: dict[str, Any]) -> bool:

@@ -162,6 +162,7 @@ class BatchMaker:
             tables=status.get("VmPTE", 0),
             descriptors=memory.descriptors(),
             mappings=memory.mappings(),
+            handed_out=memory.allocated()[0],
         )
 
     def look(self) -> dict[str, Any]:

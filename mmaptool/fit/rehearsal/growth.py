@@ -86,6 +86,10 @@ class WorkerGrowth:
             return reading.own - (reading.anonymous - first.anonymous)
 
         self.allocated = curve(lambda reading: reading.anonymous - first.anonymous, MiB)
+        if survey.grown_attribute and not self.allocated.rate:
+            # The few samples that a slow Dataset has kept may lie in pages that the worker had already.
+            exact = curve(lambda reading: reading.handed_out - first.handed_out, MiB // 4)
+            self.allocated = exact if exact.rate else self.allocated
         # What it kept for a while and then freed, such as a shuffle buffer, is in the high mark of the above.
         highs = itertools.accumulate((reading.anonymous for reading in readings), max)
         holes = [max(each.anonymous + each.freed - high, 0) for each, high in zip(readings, highs, strict=True)]
@@ -100,7 +104,7 @@ class WorkerGrowth:
     @property
     def is_certain(self) -> bool:
         """Return whether the growth is surely the Dataset's, and not a library warming up."""
-        return bool(self.survey.grown_attribute) or self.allocated.amounts[-1] >= BEYOND_DOUBT
+        return self.allocated.amounts[-1] >= (MiB if self.survey.grown_attribute else BEYOND_DOUBT)
 
     @property
     def leaks(self) -> bool:

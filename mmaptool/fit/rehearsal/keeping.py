@@ -22,6 +22,7 @@ Array = NDArray[np.float64]
 
 _LEAST_MARKS = 4  # that a rate is taken from
 _NOISE, _BEYOND_DOUBT = 48 * KiB, MiB  # of all the growth that was seen
+_DRIFT = 64  # bytes a step, of which the rehearsal itself takes some
 _LONG_RUN = 64  # marks, over which the holes that kept blocks pin in the heap show as a trend too
 _MOST_COPIES = 4  # a greater spike at a loop's end has some other cause
 
@@ -36,7 +37,7 @@ class Series:
             return np.array([getattr(stretch, name) for stretch in stretches], float)
 
         self.peak, self.rest, self.spike, self.writable = of("peak"), of("rest"), of("spike"), of("writable")
-        self.in_malloc, self.elsewhere, self.address_space = of("in_malloc"), of("elsewhere"), of("address_space")
+        self.handed_out, self.elsewhere, self.address_space = of("handed_out"), of("elsewhere"), of("address_space")
         # For each loader: the tensors of its batches that are alive, their bytes, and the same in batches.
         self.held: dict[int, Array] = {}
         for index, stretch in enumerate(stretches):
@@ -47,7 +48,7 @@ class Series:
     @property
     def live(self) -> Array:
         """Return the memory that is really in use, without what malloc keeps of freed blocks."""
-        return self.in_malloc + self.elsewhere
+        return self.handed_out + self.elsewhere
 
 
 @dataclass
@@ -104,25 +105,30 @@ def find_growths(
         growth = _steady_growth(series, run, blank, own_skips)
         if growth:
             found[site] = _take_out(series, growth, runs, stretches)
-        leak = _greatest_rare_leak(own_skips, growth)
+        leak = _greatest_rare_leak(own_skips, growth, sum(not each.skipped for each in run.rounds))
         if leak:
             size, every, seen = leak
             # What the steps that ran have kept is in the series already, so only the rest is carried.
             rare = replace(blank, size=size / every, steps=max(round(blank.steps - seen * every), 0), lasts=True)
+            rare.is_certain, rare.measured_steps = size * seen >= _BEYOND_DOUBT, 0
             found[f"{site}/{every:g}"] = FoundGrowth(rare, np.arange(len(stretches)) >= run.first)
     return found
 
 
-def _greatest_rare_leak(skips: Sequence[Skip], steady: Growth | None) -> tuple[float, float, float] | None:
+def _greatest_rare_leak(skips: Sequence[Skip], steady: Growth | None, steps: int) -> tuple[float, float, float] | None:
     """Return a loop's worst occasional leak, such as at each evaluation: its bytes, every how many steps, and visits.
 
-    Return None if the `steady` growth explains them all. Tests such as `% 100` and `% 500` meet in one step and see the
-    same memory, so only the greatest counts.
+    Return None if the `steady` growth, which was measured over `steps` in a row, explains them all. Tests such as
+    `% 100` and `% 500` meet in one step and see the same memory, so only the greatest counts.
     """
     if not skips:
         return None
-    explained = 8 * steady.size if steady else 0
-    leaks = [(size, every, seen) for size, every, seen in skips[-1].leaks if size > explained]
+    rate = steady.size if steady else 0
+    leaks = [
+        (size, every, seen)
+        for size, every, seen in skips[-1].leaks
+        if size > 8 * rate and not (3 * every <= steps and size <= 2 * every * rate)
+    ]
     return max(reversed(leaks), key=lambda leak: leak[0] / leak[1], default=None)
 
 
@@ -208,8 +214,8 @@ def _measure(
     marks = [run.marks[at] for at in chosen]
     steps = np.array([run.rounds[at].ran for at in chosen], float)
     span = float(steps[-1] - steps[0])
-    in_malloc = steady_rate(steps, series.in_malloc[marks], _NOISE)
-    size = max(in_malloc, steady_rate(steps, series.live[marks], _NOISE if in_malloc else _BEYOND_DOUBT))
+    handed_out = steady_rate(steps, series.handed_out[marks], max(_NOISE, _DRIFT * span))
+    size = max(handed_out, steady_rate(steps, series.live[marks], _NOISE if handed_out else _BEYOND_DOUBT))
     growth.is_certain = size * span >= _BEYOND_DOUBT or not size
     if size and len(marks) >= _LONG_RUN:
         size = max(size, steady_rate(steps, series.rest[marks], 8 * _BEYOND_DOUBT))
@@ -224,7 +230,7 @@ def _measure(
             growth.batches.append(Held(place, tensors, max(float(size_rate), 0), max(float(batch_rate), 0)))
     if buffers and sum(rate for rate, _ in buffers) > size / 2:
         growth.ceiling = int(size * max(steps for _, steps in buffers))
-    elif size and not in_malloc and series.writable[marks[-1]] - series.writable[marks[0]] < size * span / 4:
+    elif size and handed_out < size / 4 and series.writable[marks[-1]] - series.writable[marks[0]] < size * span / 4:
         # It touches memory that it had reserved, as np.zeros does, and can fill no more than that.
         growth.ceiling = int(series.writable[marks[0]] - series.rest[marks[0]] + size * steps[0])
     return growth if size or growth.batches else None
@@ -251,11 +257,16 @@ def _take_out(series: Series, growth: Growth, runs: list[LoopRun], stretches: Se
     To do so, find when the script frees it, and whether it piles up from run to run. Return it with those times.
     """
     count = len(stretches)
+    longest = max(runs, key=lambda run: run.ran)
     if growth.size:
-        level, rate = series.live, growth.size
+        # What was handed out is exact. The rest moves by a MiB or two between runs, which would hide a small leak.
+        is_handed_out = np.ptp(series.handed_out[longest.marks]) >= growth.size * longest.ran / 4
+        level, rate = series.handed_out if is_handed_out else series.live, growth.size
     else:  # it keeps only batches, so their tensors are what is followed
         level, rate = series.held[growth.batches[0].place][0].copy(), growth.batches[0].tensors
     piles_up = len(runs) > 1 and _piles_up(level, rate, runs)
+    if piles_up and growth.size * sum(run.ran for run in runs) >= _BEYOND_DOUBT:
+        growth.is_certain = True
     kept = np.zeros(count)
     alive = np.zeros(count, bool)
     for run, following in itertools.zip_longest(runs, runs[1:]):
@@ -271,7 +282,7 @@ def _take_out(series: Series, growth: Growth, runs: list[LoopRun], stretches: Se
         alive[run.first : end + 1] = True  # it was still there at the peak of the stretch in which it was freed
     found = FoundGrowth(growth, alive)
     if growth.size:
-        _find_copies(series, found, max(runs, key=lambda run: run.ran), stretches)
+        _find_copies(series, found, longest, stretches)
     _subtract(series, growth, kept)
     return found
 
@@ -283,11 +294,12 @@ def _piles_up(level: Array, rate: float, runs: list[LoopRun]) -> bool:
     """
     starts = [level[run.marks[min(1, len(run.marks) - 1)]] for run in runs]
     pairs = zip(itertools.pairwise(starts), runs, strict=False)
-    always_rises = all(later - earlier >= rate * run.ran / 2 for (earlier, later), run in pairs)
+    rises = [later - earlier >= rate * run.ran / 2 for (earlier, later), run in pairs]
+    mostly_rises = 2 * sum(rises) > len(rises)  # Other memory may happen to be freed between two runs.
     # Between two runs, a fall by just what the first has kept shows that a rise has some other cause.
     falls = -np.diff(level[runs[0].last : runs[1].marks[0] + 1])
     is_dropped = bool(np.any(abs(falls / (rate * runs[0].ran) - 1) < 0.1))
-    return always_rises and not is_dropped
+    return mostly_rises and not is_dropped
 
 
 def _subtract(series: Series, growth: Growth, kept: Array) -> None:
@@ -299,7 +311,7 @@ def _subtract(series: Series, growth: Growth, kept: Array) -> None:
     if growth.ceiling is not None:
         at_end = np.minimum(at_end, growth.ceiling)
     at_start = np.concatenate([[0], at_end[:-1]])
-    for amounts in (series.rest, series.in_malloc):
+    for amounts in (series.rest, series.handed_out):
         amounts -= at_end
     for amounts in (series.peak, series.writable, series.address_space):
         amounts -= np.maximum(at_start, at_end)

@@ -95,7 +95,7 @@ class Timeline:
         stretch = self._stretches[index]
         # Between steps, malloc keeps much that the next step reuses, and that a larger batch would not add to.
         ends = slice(max(index - 1, 0), index + 1)
-        needed = series.in_malloc[ends] + series.elsewhere[ends] if stretch.in_malloc else series.rest[ends]
+        needed = series.handed_out[ends] + series.elsewhere[ends] if stretch.handed_out else series.rest[ends]
         rest = min(series.rest[ends].max(), needed.max(), series.peak[index])
         scene = Scene(phase, stretch.loader, int(series.peak[index]), int(max(rest, 0)), stretch.forward)
         passes = sorted(stretch.passes, key=lambda each: (each.place, -each.number))

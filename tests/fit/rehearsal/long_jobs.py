@@ -199,6 +199,57 @@ def leaks_a_little_in_slow_steps():
         kept.append(floats(1 / 32))
 
 
+def keeps_python_floats_in_slow_steps():
+    kept = []
+    for _ in range(32_000):
+        step()
+        time.sleep(0.1)
+        kept.append(torch.rand(16, 50).tolist())  # 40 bytes for each number, and 64 for each list
+
+
+def keeps_a_little_now_and_then():
+    kept = []
+    for count in range(200_000):
+        step()
+        if count % 100 == 0:
+            kept.append(floats(0.5))
+
+
+def keeps_a_little_of_each_evaluation():
+    loader, kept = DataLoader(rows(200), 4), []
+    for _ in range(32):
+        for batch in loader:
+            step(batch)
+        for _ in range(500):
+            evaluate(1 / 64)
+            time.sleep(0.15)
+            kept.append(floats(1 / 16))
+
+
+def keeps_nothing_for_long():
+    for _ in range(50_000_000):
+        model(torch.ones(4)).mean().backward()
+        optimizer.step()
+
+
+class SlowAndCached(torch.utils.data.Dataset):
+    def __init__(self):
+        self.cache = {}
+
+    def __len__(self):
+        return 600_000
+
+    def __getitem__(self, index):
+        time.sleep(0.2)
+        self.cache[index] = floats(1 / 64)
+        return torch.ones(4)
+
+
+def caches_slowly():
+    for batch in DataLoader(SlowAndCached(), 2):
+        step(batch)
+
+
 def leaks_after_a_warm_up():
     outputs = []
     for count in range(5000):

@@ -65,6 +65,9 @@ def test_it_evaluates_on_its_schedule_and_ends_with_its_true_counts(answer_for, 
         slow("keeps_now_and_then", 800),
         slow("leaks_after_a_warm_up", 1000),
         slow("leaks_a_little_in_slow_steps", 1000),
+        slow("keeps_python_floats_in_slow_steps", 1012),
+        slow("keeps_a_little_now_and_then", 1000),
+        slow("keeps_a_little_of_each_evaluation", 1000),
         slow("sizes_its_model_by_a_pass", 300),
         slow("records_an_episode 300", 300),
         slow("saves_a_copy", 400),
@@ -75,6 +78,18 @@ def test_what_is_kept_is_carried_to_its_true_length(answer_for, job, mebibytes):
     answer = answer_for(job)
     assert answer["verdict"] == "fits"
     assert beyond_start_up(answer) == pytest.approx(mebibytes, rel=0.05, abs=15)
+
+
+@pytest.mark.slow
+def test_a_cache_that_a_slow_dataset_has_only_begun_to_fill_never_fits(tmp_path):
+    answer = cli_json("check", "--memory", "2g", "--", sys.executable, JOBS, "caches_slowly", cwd=tmp_path, code=None)
+    assert answer["verdict"] in ("tight", "fails")
+    assert answer["findings"][0]["needed"] == pytest.approx(600_000 * MiB / 64, rel=0.25)
+
+
+@pytest.mark.slow
+def test_what_python_itself_keeps_in_the_first_steps_is_no_leak(tmp_path):
+    assert check(tmp_path, "keeps_nothing_for_long", "--memory", "1g")["verdict"] == "fits"
 
 
 @pytest.mark.slow
