@@ -46,7 +46,7 @@ def gather(samples: Iterator[object]) -> Iterator[Gathered]:
                 size += value.nbytes
             elif kind is str:
                 size += len(value)
-            elif kind is list and (not value or type(value[0]) in (int, float)):
+            elif kind is list and _holds_plain_numbers(value):
                 row[name] = tuple(value)  # Unlike a list, it is soon left out of the garbage collector's rounds.
                 size += _ITEM_BYTES * len(value)
             else:
@@ -59,6 +59,14 @@ def gather(samples: Iterator[object]) -> Iterator[Gathered]:
             first, rows, size = first + len(rows), [], 0
     if rows:
         yield Gathered(first, rows)
+
+
+def _holds_plain_numbers(values: list[Any]) -> bool:
+    """Return whether a list has only Python's numbers. A tensor among them, which may yet change, shows in the sum."""
+    try:
+        return not values or (type(values[0]) in (int, float) and type(sum(values)) in (int, float))
+    except (ArithmeticError, RuntimeError, TypeError, ValueError):
+        return False
 
 
 @dataclass(frozen=True)

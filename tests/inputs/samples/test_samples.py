@@ -233,3 +233,14 @@ def test_an_edited_reader_is_noticed(tmp_path, reader, logs):
         file.write("; yield 2")
     with pytest.raises(mmaptool.MmaptoolError, match="--force"):
         mmaptool.convert(logs, tmp_path / "out", reader=name)
+
+
+def test_an_array_within_a_list_is_copied_when_it_is_yielded(tmp_path):
+    def samples():
+        total = np.zeros(())
+        for number in range(3):
+            total += 1
+            yield {"x": [float(number), total]}
+
+    mmaptool.write(tmp_path / "out", samples())
+    assert mmaptool.open(tmp_path / "out")["x"][:].tolist() == [[0, 1], [1, 2], [2, 3]]
