@@ -15,5 +15,5 @@ def holds_tokens(spec: FieldSpec) -> bool:
 
 
 def marks_tokens(name: str) -> bool:
-    """Tell whether a field has a mark for each token of another, as `loss_mask` and `chosen.loss_mask` do."""
-    return name.rpartition(".")[2] in (*MASK_FIELDS, TOKEN_TYPES)
+    """Tell whether a field marks each token of another, as `chosen.loss_mask` and `decoder_attention_mask` do."""
+    return f"_{name}".replace(".", "_").endswith(tuple(f"_{mark}" for mark in (*MASK_FIELDS, TOKEN_TYPES)))

@@ -108,14 +108,18 @@ def _pads_by_field(pad: float, fields: Mapping[str, Field]) -> dict[str, float]:
     Masks get 0 and a language model's labels get the ignored index, so that padding adds nothing to the loss.
     """
     pads = {name: 0 if marks_tokens(name) else pad for name in fields}
-    if _has_labels_of_tokens(fields):
-        pads["labels"] = IGNORED
-    return pads
+    return pads | dict.fromkeys(_labels_of_tokens(fields), IGNORED)
 
 
-def _has_labels_of_tokens(fields: Mapping[str, Field]) -> bool:
-    """Return whether a model's input comes with `labels`, and one or the other is tokens."""
-    return "labels" in fields and len(fields) > 1 and any(holds_tokens(each._reader.spec) for each in fields.values())
+def _labels_of_tokens(fields: Mapping[str, Field]) -> list[str]:
+    """Return the fields that are a language model's labels: `labels`, or `chosen_labels` beside `chosen_input_ids`."""
+    has_tokens = len(fields) > 1 and any(holds_tokens(each._reader.spec) for each in fields.values())
+    return [
+        name
+        for name in fields
+        if (name == "labels" and has_tokens)
+        or (name.endswith("labels") and name.removesuffix("labels") + "input_ids" in fields)
+    ]
 
 
 def _name_masks(padded: Sequence[str], fields: Mapping[str, Field]) -> dict[str, str]:
@@ -124,8 +128,8 @@ def _name_masks(padded: Sequence[str], fields: Mapping[str, Field]) -> dict[str,
     Loss masks, token types and labels only accompany such a field, so they get no mask of their own.
     """
     inputs = [name for name in padded if not marks_tokens(name)]
-    if _has_labels_of_tokens({name: fields[name] for name in inputs}):
-        inputs.remove("labels")
+    labels = _labels_of_tokens({name: fields[name] for name in inputs})
+    inputs = [name for name in inputs if name not in labels]
     if not inputs:
         raise UsageError(
             "attention_mask marks the padding in a batch, and no field is padded",

@@ -150,3 +150,10 @@ def test_padded_batches_are_those_of_pad_sequence(tmp_path, batch_size):
     for batch in loader(mmaptool.open(tmp_path / "out"), batch_size, True, pad=-100):
         own = [torch.from_numpy(rows[at].astype(np.int64)) for at in batch["id"]]
         assert torch.equal(batch["tokens"], torch.nn.utils.rnn.pad_sequence(own, True, -100))
+
+
+def test_masks_and_labels_are_known_by_the_names_that_transformers_gives_them(tmp_path):
+    names = ("chosen_input_ids", "chosen_attention_mask", "chosen_labels")
+    mmaptool.write(tmp_path / "out", [dict.fromkeys(names, [1] * length) for length in (1, 2)])
+    [batch] = loader(mmaptool.open(tmp_path / "out"), 2, pad=7)
+    assert [batch[name][0].tolist() for name in names] == [[1, 7], [1, 0], [1, -100]]
