@@ -163,6 +163,8 @@ def write(output: fs.PathName, samples: Iterable[Any], **options: Unpack[WriteKe
     if running.append:
         from mmaptool.conversion.like import take_after
 
+        if hasattr(samples, "_own_storage") and samples._own_storage().codings():
+            raise UsageError("these rows hold codes, which write would take for ids", "append them with convert")
         reading = take_after(target.output.path, [], reading, writing, append=True)
     with _locked(target, no_progress, []) as (state, workers):
         if state.unfinished_jobs() and not running.force:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,19 +11,12 @@ from mmaptool.conversion.options import WriteOptions
 from mmaptool.errors import MmaptoolError, UsageError
 from mmaptool.files import fs
 from mmaptool.inputs.dataset import coded_names, has_unknown_code, meaning_in
-from mmaptool.inputs.lineage import inherited_by
+from mmaptool.inputs.lineage import REPEATED_OPTIONS, options_behind
 from mmaptool.inputs.options import ReadOptions
 from mmaptool.inputs.reader import Input
 from mmaptool.schema import Model, Precedent
 from mmaptool.shell import quoted
 from mmaptool.store.manifest import MANIFEST_NAME, Manifest, datasets_in, is_dataset, read_manifest
-
-# What says how values become fields. How a file is written, such as its delimiter, is that file's own affair.
-_INHERITED = (
-    *("fill", "na", "date_format"),
-    *("chat", "max_length"),
-    *("image_size", "short_side", "quality", "sample_rate", "mono"),
-)
 
 
 def take_after(
@@ -52,21 +45,22 @@ def take_after(
     else:
         manifest = model_for_rows(manifest, path, inputs, append=appended_to is not None)
     first = manifest.conversions[0] if manifest.conversions else {}
-    recorded = first.get("options", {})
-    made_with = {name: tuple(value) if isinstance(value, list) else value for name, value in recorded.items()}
+    # Arrays and datasets hold finished fields, which need nothing that made the model's of text or images.
     has_raw_input = not all(item.error or item.format.reader.has_headers for item in inputs)
-    if has_raw_input:
-        made_with = _with_image_options(made_with, inherited_by(manifest))
+    behind = options_behind(manifest)
+    recorded = behind if has_raw_input else first.get("options", {})
+    made_with = {name: tuple(value) if isinstance(value, list) else value for name, value in recorded.items()}
 
     taken: dict[str, Any] = {"unknown": reading.unknown or "error"}
     if appended_to:
         taken["unknown"] = _unknown_for_append(reading.unknown, path, manifest)
-        if made_with.get("split_by"):
-            _refuse_other_groups(path, made_with, reading, writing)
-            taken["split_by"] = made_with["split_by"]
-    # Arrays and datasets hold finished fields, which need nothing that made the model's of text or images.
+        taken["split_by"] = _split_by_for_append(path, manifest, inputs, reading, writing)
+    elif writing.split and not (writing.is_split_by_name or reading.split_by):
+        taken["split_by"] = behind.get("split_by")
     if has_raw_input:
-        taken |= {name: made_with[name] for name in _INHERITED if name in made_with and not getattr(reading, name)}
+        taken |= {
+            name: made_with[name] for name in REPEATED_OPTIONS if name in made_with and not getattr(reading, name)
+        }
         if "tokenizer" in made_with and not reading.tokenizer:
             from mmaptool.conversion.steps.encoder import options_to_tokenize_like
 
@@ -76,15 +70,8 @@ def take_after(
     if not reading.field:
         taken |= {"field": made_with.get("field", ()), "drop": reading.drop or made_with.get("drop", ())}
     model = Model(path, manifest.fields, inherited=not reading.field)
-    precedent = Precedent(path, recorded, first.get("read_as"), meaning_in(manifest), has_unknown_code(manifest))
+    precedent = Precedent(path, behind, first.get("read_as"), meaning_in(manifest), has_unknown_code(manifest))
     return _with_codings(replace(reading, model=model, precedent=precedent, **taken), inputs, manifest)
-
-
-def _with_image_options(made_with: Mapping[str, Any], lineage: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options of a model, with those that shaped its images if it is a copy of another dataset."""
-    options = {name: tuple(value) if isinstance(value, list) else value for name, value in lineage.items()}
-    jpegs = [f"{name}:jpeg" for name in options.pop("jpeg", ())]
-    return {**options, **made_with} | ({"field": (*made_with.get("field", ["*"]), *jpegs)} if jpegs else {})
 
 
 def _with_codings(reading: ReadOptions, inputs: Sequence[Input], manifest: Manifest) -> ReadOptions:
@@ -93,8 +80,8 @@ def _with_codings(reading: ReadOptions, inputs: Sequence[Input], manifest: Manif
     An input that records its own coding holds finished codes. Any other holds ids.
     """
     earlier = [conversion for conversion in manifest.conversions if conversion.get("read_as", {}).get("codings")]
-    datasets = reading.view.paths() if reading.view else (item.path for item in inputs if item.format.name == "dataset")
-    if not earlier or any(coded_names(read_manifest(path)) for path in datasets if is_dataset(path)):
+    datasets = (read_manifest(item.path) for item in inputs if item.format.name == "dataset")
+    if not earlier or any(map(coded_names, datasets)) or (reading.view and reading.view.codings()):
         return reading
     from mmaptool.conversion.codings import with_codings  # It loads pyarrow.
 
@@ -127,12 +114,27 @@ def _unknown_for_append(given: str | None, path: str, manifest: Manifest) -> str
     return given or "last"
 
 
-def _refuse_other_groups(path: str, made_with: Mapping[str, Any], reading: ReadOptions, writing: WriteOptions) -> None:
-    """Raise if an append could put a group of --split-by in another split than the one that has its earlier rows."""
-    shares = tuple(map(tuple, made_with["split"]))
-    if reading.split_by not in (None, made_with["split_by"]) or writing.split != shares:
+def _split_by_for_append(
+    path: str, manifest: Manifest, inputs: Sequence[Input], reading: ReadOptions, writing: WriteOptions
+) -> str | None:
+    """Return the --split-by to append with. Raise if a group could go to another split than its earlier rows did."""
+    grouping = _grouping_of(manifest)
+    if not grouping:
+        return reading.split_by
+    column, shares = grouping
+    if writing.is_split_by_name and not reading.split_by:
+        datasets = (read_manifest(item.path) if item.format.name == "dataset" else None for item in inputs)
+        if all(each and _grouping_of(each) == grouping for each in datasets):
+            return None  # They have been split by the same rule.
+    if reading.split_by not in (None, column) or writing.split != shares:
         raise UsageError(
-            f"{path} keeps each {made_with['split_by']} in one split, "
-            "and other shares or another column would mix them",
+            f"{path} keeps each {column} in one split, and other shares or another column would mix them",
             "append with " + quoted("--split", ",".join(f"{name}={share}" for name, share in shares)),
         )
+    return column
+
+
+def _grouping_of(manifest: Manifest) -> tuple[str, tuple[Any, ...]] | None:
+    """Return the column and the shares by which --split-by divided a dataset's rows, or None if it did not."""
+    options = options_behind(manifest)
+    return (options["split_by"], tuple(map(tuple, options["split"]))) if "split_by" in options else None

@@ -9,7 +9,7 @@ from mmaptool.conversion.recipe import Recipe
 from mmaptool.errors import UsageError
 from mmaptool.files import fs
 from mmaptool.files.fs import Stamp
-from mmaptool.inputs.lineage import lineage_of
+from mmaptool.inputs.lineage import was_shuffled
 from mmaptool.inputs.reader import Input
 from mmaptool.inputs.splits import with_named_splits
 from mmaptool.shell import quoted
@@ -62,21 +62,17 @@ def check_order(
     folders = [each for each in view.folders() if not each or fs.resolve(each) != fs.resolve(path)] if view else []
     if not (stamps or folders):
         return  # The input is the dataset itself.
-    if _is_shuffled(manifest):
+    if was_shuffled(manifest):
         _refuse_source_of_shuffle(path, manifest, recipe, folders, checksums)
         shuffled: str | None = path
     else:
         others = [*filter(None, folders), *(item.path for item in recipe.inputs if item.format.name == "dataset")]
-        shuffled = next((each for each in others if _is_shuffled(read_manifest(each))), None)
+        shuffled = next((each for each in others if was_shuffled(read_manifest(each))), None)
     if shuffled and not force:
         raise UsageError(
             f"{shuffled} is shuffled, so its rows would not line up with any in the order of the original files",
             "compute the field from the dataset's own rows with --map, or add --force if the input follows their order",
         )
-
-
-def _is_shuffled(manifest: Manifest) -> bool:
-    return "shuffle" in lineage_of(manifest)
 
 
 def _sum_of(checksums: Iterable[str]) -> int:

@@ -69,8 +69,8 @@ class DatasetReader(Reader):
 
     def conventions(self, item: Input) -> dict[str, Any]:
         """Pass on what the inputs' values mean and how they were made, so that their copy is held to it too."""
-        lineages = (lineage_of(read_manifest(folder)) for folder in reversed(self._folders()))
-        lineage = {name: value for each in lineages for name, value in each.items()}
+        lineages = [lineage_of(read_manifest(folder)) for folder in self._folders()]
+        lineage = {name: value for each in reversed(lineages) for name, value in each.items()}
         return {key: value for key, value in {"meaning": self._meaning, LINEAGE: lineage}.items() if value}
 
     @cached_property
@@ -80,12 +80,15 @@ class DatasetReader(Reader):
         Raise if two of them disagree, since their values could not share a field.
         """
         meaning: dict[str, Any] = {}
-        for folder in self._folders():
-            for subject, value in meaning_in(read_manifest(folder)).items():
+        for folder, own in self._meanings():
+            for subject, value in own.items():
                 if meaning.setdefault(subject, value) != value:
                     cause = f"{folder} has {value} as {subject}, and an earlier input has {meaning[subject]}"
                     raise UsageError(cause, "convert them apart")
         return meaning
+
+    def _meanings(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        return ((folder, meaning_in(read_manifest(folder))) for folder in self._folders())
 
     def cut(self, item: Input, request: Request) -> Outline:
         """Divide a dataset into pieces that workers read apart, and list its shards' checksums to be verified first."""

@@ -37,6 +37,8 @@ class OpenRows(Protocol):
 
     def paths(self) -> Sequence[str]: ...
 
+    def codings(self) -> Mapping[str, Mapping[int, Any]]: ...
+
 
 def files_beneath(view: OpenRows) -> list[str]:
     """Return the files that converting a view must not replace. A manifest stands for its dataset."""

@@ -28,7 +28,7 @@ from mmaptool.schema import Precedent
 from mmaptool.schema.assembly import Assembly, needs_cells
 from mmaptool.schema.choice import INT64, Choice, choose, is_safe_guess, only_widens
 from mmaptool.schema.evidence import Evidence, Profile, Questions
-from mmaptool.schema.groups import GROUP_FIELD, group_keys, with_numbers_alike
+from mmaptool.schema.groups import GROUP_FIELD, group_keys, in_one_spelling
 from mmaptool.schema.id_precedent import meaning_with_ids, refuse_other_codes
 from mmaptool.schema.inquiry import Inquiry, lacks_categories, profile_of
 from mmaptool.schema.picks import GROUP, UnknownColumnError, columns_of
@@ -331,7 +331,7 @@ def _source(columns: Columns, profile: Profile, *, is_guess: bool) -> Source:
     conventions = _conventions(columns.intake, choices)
     if options.precedent:
         _check_time_zones(choices, profile, options.precedent)
-        refuse_other_codes(choices, meaning_of([conventions]), options.precedent)
+        refuse_other_codes(choices, meaning_of([conventions]), options)
     if options.date_format or any(choice.spec.kind == "text" for choice in choices):
         from mmaptool.schema.surprises import warn_of_surprises
 
@@ -390,7 +390,7 @@ def _conventions(intake: Intake, choices: Sequence[Choice]) -> dict[str, Any]:
         formats[name] = {"revision": reader.revision}
         with contextlib.suppress(InputError):  # The error is met again when that input is read.
             formats[name] |= reader.conventions(next(item for item in intake.inputs if item.format.name == name))
-        if intake.options.codings:
+        if intake.options.codings or "meaning" in formats[name]:
             formats[name]["meaning"] = meaning_with_ids(formats[name].get("meaning", {}), choices)
     codings = [[coding.flag, coding.columns, coding.value] for coding in intake.options.codings]
     dates = {
@@ -437,8 +437,8 @@ class _Batches:
         batch = join_batches([account, *batches])
         if GROUP not in batch.columns:
             return batch
-        spec = self.choices[-1].spec
-        keys = group_keys(with_numbers_alike(batch.columns[GROUP], spec, self.reader.intake.options.precedent), spec)
+        precedent = self.reader.intake.options.precedent
+        keys = group_keys(*in_one_spelling(batch.columns[GROUP], self.choices[-1].spec, precedent))
         return replace(batch, columns={**batch.columns, GROUP: keys})
 
     def _assemble(self, records: Records) -> Batch:

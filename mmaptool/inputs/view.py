@@ -15,6 +15,7 @@ from mmaptool.files import fs
 from mmaptool.inputs.dataset import DatasetReader, checksums_of, runs_of_rows
 from mmaptool.inputs.open_rows import OpenField, OpenRows
 from mmaptool.inputs.reader import PART_BYTES, Block, Format, Input, Outline, Piece
+from mmaptool.schema.coding import IDS_OF
 from mmaptool.schema.rows import Records, Request, Typed
 from mmaptool.schema.widening import ColumnType
 from mmaptool.store.checksum import RunningChecksum
@@ -45,6 +46,20 @@ class ViewReader(DatasetReader):
 
     def _folders(self) -> Sequence[str]:
         return [folder for folder in self._view.folders() if folder]
+
+    def _meaning_of_ids(self) -> dict[str, Any]:
+        """Return how the view's own fields were coded. It may leave out others of the same names."""
+        readers = self._view.readers
+        return {
+            IDS_OF + (readers[name].spec.columns or [name])[place]: record
+            for name, records in self._view.codings().items()
+            for place, record in records.items()
+        }
+
+    def _meanings(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        for folder, meaning in super()._meanings():
+            yield folder, {subject: value for subject, value in meaning.items() if not subject.startswith(IDS_OF)}
+        yield INPUT.path, self._meaning_of_ids()
 
     def recipe(self) -> Mapping[str, Any]:
         return {**super().recipe(), VIEW: self._checksum()}

@@ -32,14 +32,13 @@ def codings_of(folder: str) -> Codings:
 
 def common_codings(sources: Iterable[tuple[str, Codings]]) -> Codings:
     """Return the codings that some named sources share, or raise if one code would stand for different ids."""
-    common: dict[str, dict[int, Any]] = {}
+    common: Codings | None = None
     for source, codings in sources:
-        for name, records in codings.items():
-            earlier = common.get(name, {})
-            if any(earlier.get(place, record) != record for place, record in records.items()):
-                raise InputError(
-                    f"the ids of {name!r} were coded by another vocabulary or hash in {source} than in an earlier one",
-                    "convert them all with the same --vocabulary or --hash",
-                )
-            common[name] = {**earlier, **records}
-    return common
+        common = codings if common is None else common
+        for name in (name for name in {**common, **codings} if common.get(name) != codings.get(name)):
+            how = "by another vocabulary or hash" if name in common and name in codings else "otherwise"
+            raise InputError(
+                f"the ids of {name!r} were coded {how} in {source} than in an earlier one",
+                "convert them all with the same --vocabulary or --hash",
+            )
+    return common or {}

@@ -19,30 +19,37 @@ from mmaptool.store.schema import FieldSpec
 
 GROUP_FIELD = FieldSpec(GROUP, dtype=np.dtype("<u8"))
 _WHOLE_WITH_POINT = re.compile(rb"(-?[0-9]+)[.,]0+")
-_FRACTION = re.compile(rb"-?[0-9]*\.[0-9]+(?:[eE][-+]?[0-9]+)?")
+_FRACTION = re.compile(rb"-?[0-9]*[.,][0-9]+(?:[eE][-+]?[0-9]+)?")
+_TIME = re.compile(rb"([0-9]{4}-[0-9]{2}-[0-9]{2})[T ]([0-9]{2}:[0-9]{2}:[0-9]{2})(?:\.([0-9]*?)0*)?(?:Z|\+00:?00)?")
 
 
-def with_numbers_alike(column: Column, spec: FieldSpec, precedent: Precedent | None) -> Column:
-    """Return a column of text with each number in one spelling, since pandas writes 42 as 42.0 beside a gap.
+def in_one_spelling(column: Column, spec: FieldSpec, precedent: Precedent | None) -> tuple[Column, FieldSpec]:
+    """Return a column with each number and time in one spelling, since pandas writes 42 as 42.0 beside a gap.
 
     Raise if that would move a value out of the split that it has in the dataset of an earlier release.
     """
-    if not (isinstance(column, Ragged) and spec.kind == "text" and np.isin(column.values, list(b".,")).any()):
-        return column
+    if not isinstance(column, Ragged) and column.dtype.kind == "M" and not spec.shape:
+        column, spec = Ragged.from_bytes(column.astype("S").tolist()), FieldSpec.text(spec.name)
+    if not (isinstance(column, Ragged) and spec.kind == "text" and np.isin(column.values, list(b".,:")).any()):
+        return column, spec
     texts = list(_texts(column))
-    respelled = {text: plain for text in dict.fromkeys(texts) if (plain := _plain_number(text)) != text}
+    respelled = {text: plain for text in dict.fromkeys(texts) if (plain := _plainly(text)) != text}
     if respelled and precedent and precedent.read_as is None:
         text, plain = next(iter(respelled.items()))
         cause = f"an earlier release made {precedent.path}, and kept {text.decode()} apart from {plain.decode()}"
         raise UsageError(f"{cause} for --split-by", "convert all the data again")
-    return Ragged.from_bytes([respelled.get(text, text) for text in texts]) if respelled else column
+    return Ragged.from_bytes([respelled.get(text, text) for text in texts]), spec
 
 
-def _plain_number(text: bytes) -> bytes:
-    """Return a number as `group_keys` spells it, and any other text as it is."""
+def _plainly(text: bytes) -> bytes:
+    """Return a number or an ISO time in its shortest spelling, and any other text as it is."""
     if whole := _WHOLE_WITH_POINT.fullmatch(text):  # It may have more digits than a float holds.
         return whole[1]
-    return str(float(text)).removesuffix(".0").encode() if _FRACTION.fullmatch(text) else text
+    if _FRACTION.fullmatch(text):
+        return str(float(text.replace(b",", b"."))).removesuffix(".0").encode()
+    if time := _TIME.fullmatch(text):
+        return (b"%b %b.%b" % time.groups(b"")).removesuffix(b".").removesuffix(b" 00:00:00")
+    return text
 
 
 def _texts(column: Ragged) -> Iterator[bytes]:

@@ -112,3 +112,16 @@ def test_a_number_is_one_group_however_it_was_written(spelling):
     mmaptool.convert(["a.csv", "b.csv"], "out", split="train=0.5,val=0.5", split_by="user", field="user")
     train, val = (set(column(name, "user")) for name in ("train", "val"))
     assert train and val and train.isdisjoint(val)
+
+
+def test_a_day_is_one_group_in_any_format():
+    days = np.arange("2024-01-01", "2024-03-01", dtype="datetime64[D]")
+    save("a.csv", "day,n\n" + "".join(f"{day},{n}\n" for n, day in enumerate(days)))
+    save("b.csv", "day,n\n" + "".join(f"{day}T00:00:00,{n}\n" for n, day in enumerate(days)))
+    pq.write_table(pa.table({"day": days.astype("datetime64[ns]"), "n": range(60)}), "c.parquet")
+    np.savez("d.npz", day=days.astype("datetime64[us]"), n=range(60))
+    mmaptool.convert("a.csv", "out", split="train=0.5,val=0.5", split_by="day", field="n")
+    first = column("val", "n")
+    for name in ("b.csv", "c.parquet", "d.npz"):
+        mmaptool.convert(name, "out", split="train=0.5,val=0.5", append=True)
+    assert first and column("val", "n") == first * 4

@@ -21,7 +21,7 @@ SKIP = "mend it, or leave out such conversations with --skip-bad"
 _VARIABLE = "chat_template_kwargs."  # TRL's record of variables for the template is read as a column for each
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _ROLES = ("system", "user", "assistant", "tool")
-_START_OF_MESSAGES = re.compile(r"""\[\s*\{\s*['"](?:role|content|from)['"]\s*:""")
+_START_OF_PYTHON_RECORDS = re.compile(r"\[\{'\w+': ")
 
 
 class Conversation(NamedTuple):
@@ -144,10 +144,11 @@ def _as_tool(function: Any) -> dict[str, Any]:
 def _json_or_text(cell: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
-    if _START_OF_MESSAGES.match(cell):  # pandas writes a list as Python does, and numpy leaves out the commas.
+    if _START_OF_PYTHON_RECORDS.match(cell):  # pandas writes a list as Python does, and numpy leaves out the commas.
         with contextlib.suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
             return ast.literal_eval(cell.replace("}\n {", "}, {"))
-        raise InputError(f"a cell starts like a list of messages, but cannot be read as one: {cell[:40]!r}", SKIP)
+        if cell.startswith(("[{'role':", "[{'content':")):
+            raise InputError(f"a cell starts like a list of messages, but cannot be read as one: {cell[:40]!r}", SKIP)
     return cell
 
 

@@ -102,10 +102,13 @@ def test_append_and_like_repeat_the_fields_special_tokens_and_length(tmp_path, f
     mmaptool.convert(first, tmp_path / "out", **options)
     mmaptool.convert(second, tmp_path / "like", tokenizer=model, like=tmp_path / "out")
     mmaptool.convert(second, tmp_path / "out", tokenizer=model, append=True)
+    mmaptool.convert(tmp_path / "like", tmp_path / "copy")
+    mmaptool.convert(first, tmp_path / "copy", tokenizer=model, append=True)
     mmaptool.convert(tmp_path / "like", tmp_path / "out", append=True)
     for name in ("pair", "pair.token_type_ids", "one"):
         expected = rows_of(tmp_path / "both", name)
         assert rows_of(tmp_path / "out", name) == expected + expected[6:]
+        assert rows_of(tmp_path / "copy", name) == expected[6:] + expected[:6]
     if "eos" in options:
         assert {row[-1] for row in rows_of(tmp_path / "out", "pair")} == {framed(frame)["added_tokens"][0]["id"]}
 
@@ -227,6 +230,8 @@ def test_every_form_of_preferences_trains_only_on_the_completions(preferences):
         {"prompt": "1", "chosen": str(good), "rejected": str(bad).replace("}, {", "}\n {")},  # pandas' and numpy's
     ):
         assert preferences([row], WITH_PROMPT) == expected
+    question = json.dumps(good[:1]) + " Why does this fail?"
+    assert question in preferences([{"prompt": question, "chosen": "4", "rejected": "5"}], WITH_PROMPT)[0]
     with pytest.raises(mmaptool.MmaptoolError, match="starts like a list of messages"):
         preferences([{"prompt": "1", "chosen": str(good)[:-9], "rejected": "5"}], WITH_PROMPT)
     assert preferences([{"system": "0", "prompt": "1", "chosen": "2", "rejected": "3"}], WITH_PROMPT) == [
