@@ -129,7 +129,9 @@ def test_a_leak_is_carried_through_the_epochs_and_a_cache_to_its_end(tmp_path):
     shorter = mmaptool.check(from_file=tmp_path / "saved.json", memory="1g", epochs=10)
     assert shorter.verdict == "fits"
     [note] = [note for note in shorter.notes if "a limit is reached after" in note]
-    assert int(note.split()[-2]) == pytest.approx((GiB - 460 * MiB) / (4096 * 2100), rel=0.15)
+    last = int(note.split()[-2])
+    reports = (mmaptool.check(from_file=tmp_path / "saved.json", memory="1g", epochs=each) for each in (last, last + 1))
+    assert [report.verdict for report in reports] == ["tight", "fails"]
 
 
 @pytest.mark.slow

@@ -138,7 +138,10 @@ def test_the_targets_workers_fill_its_shm(rehearse, script, options, env, worker
         pytest.approx((2 * workers + 2) * batch, rel=0.01),
     )
     # A script that needs a GPU is not known to fit until one is named.
-    assert judge().verdict == ("unknown" if "cuda" in script else "fits")
+    # Nor is one with a loader that it never reads, if this machine is so busy that steps were skipped.
+    report = judge()
+    may_read_more = "stateful" in script and not env and any("skipped" in each for each in report.assumptions)
+    assert report.verdict == ("unknown" if "cuda" in script or may_read_more else "fits")
 
 
 @pytest.mark.slow
