@@ -295,7 +295,7 @@ def _piles_up(level: Array, rate: float, runs: list[LoopRun]) -> bool:
     starts = [level[run.marks[min(1, len(run.marks) - 1)]] for run in runs]
     pairs = zip(itertools.pairwise(starts), runs, strict=False)
     rises = [later - earlier >= rate * run.ran / 2 for (earlier, later), run in pairs]
-    mostly_rises = 2 * sum(rises) > len(rises)  # Other memory may happen to be freed between two runs.
+    mostly_rises = 2 * int(sum(rises)) > len(rises)  # Other memory may happen to be freed between two runs.
     # Between two runs, a fall by just what the first has kept shows that a rise has some other cause.
     falls = -np.diff(level[runs[0].last : runs[1].marks[0] + 1])
     is_dropped = bool(np.any(abs(falls / (rate * runs[0].ran) - 1) < 0.1))

@@ -28,7 +28,7 @@ def answer_for(tmp_path_factory):
         if job not in answers:
             with ThreadPoolExecutor() as pool:
                 for each in together if job in together else [job]:
-                    answers[each] = pool.submit(check, tmp_path_factory.mktemp("job"), each)
+                    answers[each] = pool.submit(check, tmp_path_factory.mktemp("job"), each, "--save", "saved.json")
         return answers[job].result()
 
     return answer_for
