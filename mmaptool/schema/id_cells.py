@@ -53,7 +53,9 @@ def as_ids(cells: Cells) -> tuple[pa.Array, Mask]:
     if is_text(values.type) or is_binary(values.type):
         rows = bytes_of(values)
         text = text_array(rows, rows.offsets[1:] == rows.offsets[:-1])
-        return without_point_zero(text, cells.notation.decimal if cells.notation else "."), none
+        if cells.notation and cells.notation.decimal == ",":
+            text = compute().replace_substring_regex(text, r"^(-?[0-9]+),0$", r"\1")
+        return without_point_zero(text), none
     if pa.types.is_floating(values.type):  # pandas turns a column of integers into floats if it has a gap.
         floats = values_of(values)
         gaps = nulls_of(values) | np.isnan(floats)
@@ -62,15 +64,15 @@ def as_ids(cells: Cells) -> tuple[pa.Array, Mask]:
     return pa.nulls(len(values), pa.large_string()), ~nulls_of(values)
 
 
-def without_point_zero(ids: pa.Array, decimal_mark: str = ".") -> pa.Array:
+def without_point_zero(ids: pa.Array) -> pa.Array:
     """Return text with 42.0 as 42. pandas writes whole numbers so in a column that has a gap, and np.savetxt always."""
-    if not (bytes_of(ids).values == ord(decimal_mark)).any():
+    if not (bytes_of(ids).values == ord(".")).any():
         return ids
     if compute().match_substring(ids, "e+").true_count:
         cells = zip(ids.to_pylist(), matches(ids, _BY_SAVETXT), strict=True)
         ids = strings([str(float(cell)) if is_by_savetxt else cell for cell, is_by_savetxt in cells])
-    if compute().ends_with(ids, f"{decimal_mark}0").true_count:
-        return compute().replace_substring_regex(ids, rf"^(-?[0-9]+)[{decimal_mark}]0$", r"\1")
+    if compute().ends_with(ids, ".0").true_count:
+        return compute().replace_substring_regex(ids, r"^(-?[0-9]+)\.0$", r"\1")
     return ids
 
 
