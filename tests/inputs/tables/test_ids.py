@@ -364,10 +364,13 @@ def test_ids_are_coded_as_before_in_whatever_form_they_are_appended(tmp_path):
         mmaptool.convert(coded, plain, append=True)
 
 
-@pytest.mark.parametrize("text", ["user,x\n4.200000000000000000e+01,1\n", "user;x\n42,0;1,5\n42.0;2,5\n"])
-def test_a_whole_number_is_one_id_however_it_was_written(tmp_path, text):
+@pytest.mark.parametrize(
+    ("text", "decimal"),
+    [("user,x\n4.200000000000000000e+01,1\n", None), ("user;x\n42,0;1,5\n", None), ("user;x\n42,0;1\n42.0;2\n", ",")],
+)
+def test_a_whole_number_is_one_id_however_it_was_written(tmp_path, text, decimal):
     (tmp_path / "a.csv").write_text(text)
-    mmaptool.convert(tmp_path / "a.csv", tmp_path / "out", hash="user=1000")
+    mmaptool.convert(tmp_path / "a.csv", tmp_path / "out", hash="user=1000", decimal=decimal)
     assert set(mmaptool.open(tmp_path / "out")["user"][:].tolist()) == {bucket(42, 1000)}
 
 
