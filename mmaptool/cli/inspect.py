@@ -25,9 +25,9 @@ from mmaptool.display.data import (
     format_number,
     headline,
     series_of,
+    shortened,
 )
 from mmaptool.errors import DamagedError, InputError, UnrecognisedError, UsageError
-from mmaptool.schema.hints import shortened
 from mmaptool.units import format_count, format_size
 
 if TYPE_CHECKING:

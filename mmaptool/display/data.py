@@ -55,6 +55,10 @@ def _field_notes(spec: FieldSpec, lengths: Mapping[str, int]) -> str:
     return ""
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
 def series_of(name: str, stats: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Yield the label and statistics of each line that one field gets in the table of `inspect --stats`.
 

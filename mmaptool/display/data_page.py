@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmaptool.display import distributions, pages
-from mmaptool.display.data import FIELDS_SHOWN, field_rows, fields_left_out, headline
+from mmaptool.display.data import FIELDS_SHOWN, field_rows, fields_left_out, headline, shortened
 from mmaptool.display.examples import Example, Gallery
 from mmaptool.display.table import Remark, Table
 from mmaptool.display.tokens import find_tokenizer
@@ -23,7 +23,6 @@ from mmaptool.inspection.inspection import Inspection
 from mmaptool.inspection.sampling import FieldSample, sample_field
 from mmaptool.reading.dataset import Dataset
 from mmaptool.reading.meanings import holds_tokens
-from mmaptool.schema.hints import shortened
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import format_count
 

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mmaptool.display.data import format_number, series_of
+from mmaptool.display.data import format_number, series_of, shortened
 from mmaptool.display.table import Cell, Meter, Table
 from mmaptool.inspection.sampling import FieldSample
-from mmaptool.schema.hints import shortened
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import format_count
 

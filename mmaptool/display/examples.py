@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmaptool.display import media, tokens
-from mmaptool.display.data import FIELDS_SHOWN
+from mmaptool.display.data import FIELDS_SHOWN, shortened
 from mmaptool.inputs.samples.picture import image_type
 from mmaptool.inputs.text.tokenizer import Tokenizer
 from mmaptool.inspection.browsing import Browsable
 from mmaptool.reading.meanings import IGNORED, MASK_FIELDS, holds_tokens, marks_tokens
 from mmaptool.reading.readers import FieldReader
 from mmaptool.schema import SAMPLE_RATE_OF
-from mmaptool.schema.hints import shortened
 from mmaptool.store.columns import widen_bfloat16
 from mmaptool.store.schema import FieldSpec
 from mmaptool.units import MiB, bfloat16, format_count, format_size

@@ -15,9 +15,9 @@ _NAMES_SHOWN = 20
 MOST_SHOWN = 60  # characters of a cell or a name. One this long is cut short in a message, and is never in a hint.
 
 
-def shortened(text: str, most: int = MOST_SHOWN) -> str:
-    """Return some of the user's text to show, cut short after `most` characters."""
-    return text if len(text) <= most else text[:most] + "..."
+def shortened(text: str) -> str:
+    """Return some of the user's text for a message, cut short if it is long."""
+    return text if len(text) <= MOST_SHOWN else text[:MOST_SHOWN] + "..."
 
 
 def listed_names(names: Sequence[str]) -> str:
