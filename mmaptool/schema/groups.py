@@ -34,7 +34,9 @@ def in_one_spelling(column: Column, spec: FieldSpec, precedent: Precedent | None
         return column, spec
     texts = list(_texts(column))
     respelled = {text: plain for text in dict.fromkeys(texts) if (plain := _plainly(text)) != text}
-    if respelled and precedent and precedent.read_as is None:
+    if not respelled:
+        return column, spec
+    if precedent and precedent.read_as is None:
         text, plain = next(iter(respelled.items()))
         cause = f"an earlier release made {precedent.path}, and kept {text.decode()} apart from {plain.decode()}"
         raise UsageError(f"{cause} for --split-by", "convert all the data again")
